@@ -1,0 +1,179 @@
+//! The reference backend: host memory stands in for the device, and sums are f64.
+
+mod math;
+
+use std::collections::BTreeMap;
+
+use super::{
+    Address, Attention, Backend, Cargo, Ceilings, Combine, DeviceInfo, LANES, MemInfo, Products,
+    Weights,
+};
+use crate::error::{Error, Result, try_zeroed};
+use crate::format::{Spec, float_at};
+use crate::operand::Input;
+
+/// What each reference device reports and enforces, so that running out can be tested.
+const TOTAL_BYTES: usize = 16 << 30;
+
+#[derive(Default)]
+pub(crate) struct CpuBackend {
+    /// Each allocation with its size in bytes. The vectors are reached only through their addresses.
+    allocations: BTreeMap<Address, (Vec<f32>, usize)>,
+    allocated_bytes: usize,
+    workspace: Vec<f32>,
+    /// The input and output of each lane.
+    lanes: [(Vec<f32>, Vec<f32>); LANES],
+}
+
+/// Replaces `buffer` by one of `bytes` bytes and returns its address.
+fn refill(buffer: &mut Vec<f32>, bytes: usize) -> Result<Address> {
+    *buffer = try_zeroed(bytes.div_ceil(size_of::<f32>()))?;
+    Ok(Address(buffer.as_mut_ptr() as u64))
+}
+
+fn view<'a>(address: Address, bytes: usize) -> &'a [u8] {
+    // SAFETY: addresses are this backend's own or come from a `DeviceSpan`, whose maker vouches
+    // for them. The layer above checks lengths, and no view is kept across a write to its range.
+    unsafe { std::slice::from_raw_parts(address.as_ptr(), bytes) }
+}
+
+fn write(address: Address, bytes: &[u8]) {
+    // SAFETY: as in `view`.
+    unsafe { std::ptr::copy(bytes.as_ptr(), address.as_ptr(), bytes.len()) }
+}
+
+/// Row `row` of a dense array with rows of `width` floats.
+fn read_row(address: Address, row: usize, width: usize) -> Vec<f64> {
+    let bytes = view(address.plus_floats(row * width), width * size_of::<f32>());
+    (0..width).map(|index| float_at(bytes, index)).collect()
+}
+
+fn write_row(address: Address, row: usize, values: &[f64]) {
+    let rounded: Vec<f32> = values.iter().map(|&value| value as f32).collect();
+    write(address.plus_floats(row * values.len()), bytemuck::cast_slice(&rounded));
+}
+
+fn weight_row(weights: Weights, row: usize) -> Vec<f64> {
+    let spec = weights.spec;
+    let (packed, scales) = view(weights.address, spec.bytes()).split_at(spec.weight_bytes());
+    spec.decode_row(packed, scales, row)
+}
+
+fn address_of(input: Input) -> Address {
+    match input {
+        Input::Host(bytes) => Address(bytes.as_ptr() as u64),
+        Input::Device(span) => span.address,
+    }
+}
+
+impl Backend for CpuBackend {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo {
+            name: "CPU reference backend".to_owned(),
+            total_bytes: TOTAL_BYTES,
+            capability: (0, 0),
+            multiprocessors: 0,
+            tier: None,
+        }
+    }
+
+    fn mem_info(&mut self) -> Result<MemInfo> {
+        Ok(MemInfo { free: TOTAL_BYTES - self.allocated_bytes, total: TOTAL_BYTES })
+    }
+
+    fn measure_ceilings(&mut self) -> Result<Option<Ceilings>> {
+        Ok(None)
+    }
+
+    fn close(&mut self) {
+        self.workspace = Vec::new();
+        self.lanes = Default::default();
+    }
+
+    fn alloc(&mut self, bytes: usize) -> Result<Address> {
+        if bytes > TOTAL_BYTES - self.allocated_bytes {
+            return Err(Error::out_of_memory(bytes));
+        }
+        let mut buffer = Vec::new();
+        let address = refill(&mut buffer, bytes)?;
+        self.allocations.insert(address, (buffer, bytes));
+        self.allocated_bytes += bytes;
+        Ok(address)
+    }
+
+    fn free(&mut self, address: Address) {
+        if let Some((_, bytes)) = self.allocations.remove(&address) {
+            self.allocated_bytes -= bytes;
+        }
+    }
+
+    /// Any host memory will do, but a range that starts in one of our allocations must end in it.
+    fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool> {
+        let before = self.allocations.range(..=address).next_back();
+        let end = before.map(|(&start, &(_, size))| start + size);
+        Ok(end.is_none_or(|end| address >= end || address + bytes <= end))
+    }
+
+    fn workspace(&mut self, bytes: usize) -> Result<Address> {
+        refill(&mut self.workspace, bytes)
+    }
+
+    fn reserve_weights(&mut self, spec: Spec) -> Result<Weights> {
+        Ok(Weights { spec, address: self.alloc(spec.bytes())? })
+    }
+
+    fn write_weights(&mut self, target: Weights, weights: &[u8], scales: &[u8]) -> Result<()> {
+        write(target.address, weights);
+        write(target.address + weights.len(), scales);
+        Ok(())
+    }
+
+    fn free_weights(&mut self, weights: Weights) {
+        self.free(weights.address);
+    }
+
+    fn upload(&mut self, target: Address, source: &[u8]) -> Result<()> {
+        write(target, source);
+        Ok(())
+    }
+
+    fn download(&mut self, source: Address, target: &mut [u8]) -> Result<()> {
+        target.copy_from_slice(view(source, target.len()));
+        Ok(())
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn stage(&mut self, lane: usize, cargo: &Cargo) -> Result<(Address, Address)> {
+        let (input, output) = &mut self.lanes[lane];
+        let addresses = (refill(input, cargo.input.len())?, refill(output, cargo.output_bytes)?);
+        write(addresses.0, cargo.input);
+        Ok(addresses)
+    }
+
+    fn send_back(&mut self, _lane: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn collect(&mut self, lane: usize, target: &mut [u8]) -> Result<()> {
+        target.copy_from_slice(bytemuck::cast_slice(&self.lanes[lane].1));
+        Ok(())
+    }
+
+    fn products(&mut self, request: &Products) -> Result<()> {
+        math::products(request);
+        Ok(())
+    }
+
+    fn combine(&mut self, request: &Combine) -> Result<()> {
+        math::combine(request);
+        Ok(())
+    }
+
+    fn attention(&mut self, request: &Attention) -> Result<()> {
+        math::attention(request);
+        Ok(())
+    }
+}

@@ -1,0 +1,224 @@
+//! The primitives that a backend provides. Everything above this layer is written once.
+//!
+//! Calls take effect in call order, whether or not they wait. Arguments arrive validated.
+
+pub(crate) mod cpu;
+pub(crate) mod cuda;
+
+use std::ops::Add;
+
+use crate::error::Result;
+use crate::format::Spec;
+use crate::operand::Input;
+use crate::settings::Tier;
+
+/// Host transfers that can be under way at once: one each copying in, computing and copying out.
+pub(crate) const LANES: usize = 3;
+/// The input, and the output, that one lane holds without growing.
+pub(crate) const LANE_BYTES: usize = 16 << 20;
+/// What [`Backend::workspace`] holds without growing.
+pub(crate) const WORKSPACE_BYTES: usize = 160 << 20;
+/// Row numbers in one [`Products`] request stay below this, so that kernels take them as 16 bits.
+pub(crate) const MAX_REQUEST_ROWS: usize = 1 << 16;
+
+/// A byte address on a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Address(pub u64);
+
+impl Add<usize> for Address {
+    type Output = Self;
+
+    fn add(self, bytes: usize) -> Self {
+        Self(self.0.saturating_add(bytes as u64))
+    }
+}
+
+impl Address {
+    /// The address `count` floats further on.
+    pub fn plus_floats(self, count: usize) -> Self {
+        self + count * size_of::<f32>()
+    }
+
+    pub fn as_ptr<T>(self) -> *mut T {
+        self.0 as *mut T
+    }
+}
+
+/// What a device is and how it will compute.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product name.
+    pub name: String,
+    /// Bytes of device memory.
+    pub total_bytes: usize,
+    /// Compute capability as (major, minor); zeros on the CPU backend.
+    pub capability: (u32, u32),
+    /// Streaming multiprocessors; zero on the CPU backend.
+    pub multiprocessors: usize,
+    /// The kernels in use; `None` on the CPU backend.
+    pub tier: Option<Tier>,
+}
+
+/// Device memory as the driver reports it.
+#[derive(Clone, Copy, Debug)]
+pub struct MemInfo {
+    /// Bytes not allocated by any process.
+    pub free: usize,
+    /// Bytes in all.
+    pub total: usize,
+}
+
+/// The rates that bound every call, as measured on one GPU.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Ceilings {
+    /// Bytes per second that a kernel reads from device memory.
+    pub memory: f64,
+    /// Bytes per second from pinned host memory to the device.
+    pub bus: f64,
+    /// 8-bit operations per second, two to a multiply-add, of the tier's widest instruction.
+    pub int8: f64,
+}
+
+/// A resident matrix, in a layout that only its backend knows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Weights {
+    pub spec: Spec,
+    pub address: Address,
+}
+
+/// How an activation row is rounded, relative to its largest magnitude, for quantized weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Precision {
+    ThreeLimbs,
+    TwoLimbs,
+    Int4,
+}
+
+impl Precision {
+    /// The integer that the largest magnitude of a row becomes.
+    pub fn peak_code(self) -> i32 {
+        match self {
+            Self::ThreeLimbs => 127 << 16,
+            Self::TwoLimbs => 127 << 8,
+            Self::Int4 => 7,
+        }
+    }
+}
+
+/// One matrix applied to a run of rows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Job {
+    pub weights: Weights,
+    pub input_row: usize,
+    pub output_row: usize,
+    pub rows: usize,
+}
+
+/// Products with matrices of one shape, in any mix of formats.
+pub(crate) struct Products<'a> {
+    /// At least one. Neighbours that read the same rows share the work of rounding them.
+    pub jobs: &'a [Job],
+    pub input: Address,
+    /// If set, a row is `silu(gate row) * input row`.
+    pub gate: Option<Address>,
+    /// If set, the jobs' row `r` is row `gather[r]` of the input.
+    pub gather: Option<&'a [u32]>,
+    pub output: Address,
+    pub precision: Precision,
+}
+
+/// One term of a weighted sum of rows.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Term {
+    /// `None` adds nothing.
+    pub row: Option<u32>,
+    pub weight: f32,
+}
+
+/// Output row `s` is the sum, in order, of the `s`th run of `terms_per_row` terms.
+pub(crate) struct Combine<'a> {
+    pub terms: &'a [Term],
+    pub terms_per_row: usize,
+    pub width: usize,
+    pub input: Address,
+    pub output: Address,
+}
+
+/// The dimensions of absorbed attention, with their letters in the C ABI.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionShape {
+    /// `H`: heads.
+    pub heads: usize,
+    /// `Q`: a query's values that are folded through the key weights.
+    pub plain: usize,
+    /// `R`: a query's rotated values, and the width of the rope cache.
+    pub rope: usize,
+    /// `V`: outputs per head.
+    pub value: usize,
+    /// `K`: the width of the latent cache.
+    pub latent: usize,
+    /// The factor on every score.
+    pub scale: f32,
+}
+
+/// Causal absorbed attention for consecutive queries.
+pub(crate) struct Attention<'a> {
+    pub weights: Weights,
+    pub shape: AttentionShape,
+    pub queries: usize,
+    /// Cache rows that the first query sees. Each later query sees one more.
+    pub first_visible: usize,
+    pub input: Address,
+    pub output: Address,
+    /// The backend streams a host cache through the workspace.
+    pub latent: Input<'a>,
+    pub rope: Input<'a>,
+}
+
+/// What a lane carries to the device and back.
+pub(crate) struct Cargo<'a> {
+    pub input: &'a [u8],
+    /// How many times the work will read each input row.
+    pub input_reads: usize,
+    pub output_bytes: usize,
+}
+
+/// One device. The owner serialises all calls.
+pub(crate) trait Backend: Send {
+    fn info(&self) -> DeviceInfo;
+    fn mem_info(&mut self) -> Result<MemInfo>;
+    fn measure_ceilings(&mut self) -> Result<Option<Ceilings>>;
+    /// Releases scratch. Only `free` and `free_weights` may follow.
+    fn close(&mut self);
+
+    fn alloc(&mut self, bytes: usize) -> Result<Address>;
+    fn free(&mut self, address: Address);
+    /// Whether kernels may touch this range, as far as can be known.
+    fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool>;
+    /// Scratch for the layer above. Its content lasts until the next call to this.
+    fn workspace(&mut self, bytes: usize) -> Result<Address>;
+
+    fn reserve_weights(&mut self, spec: Spec) -> Result<Weights>;
+    /// Takes the caller's packing, and has finished on return.
+    fn write_weights(&mut self, target: Weights, weights: &[u8], scales: &[u8]) -> Result<()>;
+    fn free_weights(&mut self, weights: Weights);
+
+    /// The source is free for reuse on return.
+    fn upload(&mut self, target: Address, source: &[u8]) -> Result<()>;
+    fn download(&mut self, source: Address, target: &mut [u8]) -> Result<()>;
+    /// Waits for everything on the device.
+    fn sync(&mut self) -> Result<()>;
+
+    /// Loads an idle lane. Returns where the work finds its input and leaves its output.
+    fn stage(&mut self, lane: usize, cargo: &Cargo) -> Result<(Address, Address)>;
+    /// Starts the output's way back, after the work queued so far.
+    fn send_back(&mut self, lane: usize) -> Result<()>;
+    /// Waits for the output, after which the lane is idle.
+    fn collect(&mut self, lane: usize, target: &mut [u8]) -> Result<()>;
+
+    fn products(&mut self, request: &Products) -> Result<()>;
+    fn combine(&mut self, request: &Combine) -> Result<()>;
+    fn attention(&mut self, request: &Attention) -> Result<()>;
+}

@@ -1,0 +1,170 @@
+//! One open device: its lock, its statistics, and raw memory on it.
+
+use std::sync::Arc;
+
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use crate::backend::{Address, Backend, Ceilings, DeviceInfo, MemInfo};
+use crate::error::{Result, ensure};
+use crate::operand::DeviceSpan;
+
+/// The live tensors of a device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TensorStats {
+    /// How many there are.
+    pub count: usize,
+    /// The sum of their logical sizes.
+    pub bytes: usize,
+}
+
+struct State {
+    backend: Box<dyn Backend>,
+    open: bool,
+}
+
+struct Shared {
+    ordinal: i32,
+    info: DeviceInfo,
+    state: Mutex<State>,
+    /// Apart from `state`, so that a query does not wait for a long call.
+    stats: Mutex<TensorStats>,
+}
+
+/// A shared handle to a device. Calls from any thread take effect in the order that they lock it.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+pub(crate) type BackendGuard<'a> = MappedMutexGuard<'a, dyn Backend>;
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Device {
+    pub(crate) fn new(ordinal: i32, backend: Box<dyn Backend>) -> Self {
+        Self(Arc::new(Shared {
+            ordinal,
+            info: backend.info(),
+            state: Mutex::new(State { backend, open: true }),
+            stats: Mutex::default(),
+        }))
+    }
+
+    /// The number that the device was opened under.
+    pub fn ordinal(&self) -> i32 {
+        self.0.ordinal
+    }
+
+    /// What the device is and which kernels it uses.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// The device's live tensors.
+    pub fn stats(&self) -> TensorStats {
+        *self.0.stats.lock()
+    }
+
+    /// Free and total memory.
+    pub fn mem_info(&self) -> Result<MemInfo> {
+        self.lock()?.mem_info()
+    }
+
+    /// Measures the hardware's limits, in a fraction of a second. `None` on the CPU backend.
+    pub fn measure_ceilings(&self) -> Result<Option<Ceilings>> {
+        self.lock()?.measure_ceilings()
+    }
+
+    /// Uninitialised device memory, which statistics do not count.
+    pub fn alloc(&self, bytes: usize) -> Result<DeviceBuffer> {
+        ensure!(bytes > 0, "bytes must be positive");
+        let address = self.lock()?.alloc(bytes)?;
+        Ok(DeviceBuffer { device: self.clone(), address, bytes })
+    }
+
+    /// Copies to the device, after earlier work. `source` may be reused on return.
+    pub fn write(&self, target: DeviceSpan, source: &[u8]) -> Result<()> {
+        self.lock_for_copy("dst", target, source.len())?.upload(target.address, source)
+    }
+
+    /// Copies from the device, after earlier work, and waits for the copy.
+    pub fn read(&self, source: DeviceSpan, target: &mut [u8]) -> Result<()> {
+        self.lock_for_copy("src", source, target.len())?.download(source.address, target)
+    }
+
+    /// Waits for all work on the device.
+    pub fn sync(&self) -> Result<()> {
+        self.lock()?.sync()
+    }
+
+    fn lock_for_copy(
+        &self,
+        name: &str,
+        span: DeviceSpan,
+        bytes: usize,
+    ) -> Result<BackendGuard<'_>> {
+        ensure!(bytes <= span.bytes, "{name} has {} bytes, too few for {bytes}", span.bytes);
+        let mut backend = self.lock()?;
+        span.check(name, &mut *backend)?;
+        Ok(backend)
+    }
+
+    pub(crate) fn lock(&self) -> Result<BackendGuard<'_>> {
+        let state = self.0.state.lock();
+        ensure!(state.open, "stale handle: device {} has been shut down since", self.0.ordinal);
+        Ok(MutexGuard::map(state, |state| &mut *state.backend))
+    }
+
+    /// The backend even if it is closed, which still frees memory.
+    pub(crate) fn lock_to_free(&self) -> BackendGuard<'_> {
+        MutexGuard::map(self.0.state.lock(), |state| &mut *state.backend)
+    }
+
+    /// Devices are locked in the order of this key, so that two multi-device calls cannot deadlock.
+    pub(crate) fn lock_order(&self) -> (i32, usize) {
+        (self.0.ordinal, Arc::as_ptr(&self.0) as usize)
+    }
+
+    pub(crate) fn stats_mut(&self) -> MutexGuard<'_, TensorStats> {
+        self.0.stats.lock()
+    }
+
+    pub(crate) fn close(&self) {
+        let mut state = self.0.state.lock();
+        state.open = false;
+        state.backend.close();
+    }
+}
+
+/// Device memory that is freed on drop.
+pub struct DeviceBuffer {
+    device: Device,
+    address: Address,
+    bytes: usize,
+}
+
+impl DeviceBuffer {
+    /// The device that holds the memory.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The device address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address.0
+    }
+
+    /// The whole buffer.
+    pub fn span(&self) -> DeviceSpan<'_> {
+        // SAFETY: the borrow keeps the memory allocated, and freeing it waits for queued work.
+        unsafe { DeviceSpan::from_raw(self.address.0, self.bytes) }
+    }
+}
+
+impl Drop for DeviceBuffer {
+    fn drop(&mut self) {
+        self.device.lock_to_free().free(self.address);
+    }
+}

@@ -1,0 +1,166 @@
+//! Checked conversions from C arguments.
+
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char, c_int};
+
+use crate::error::{Error, Result, checked_size, ensure, try_zeroed};
+use crate::operand::{DeviceSpan, Input, Output};
+
+pub(super) fn positive(name: &str, value: c_int) -> Result<usize> {
+    ensure!(value > 0, "{name} must be positive, got {value}");
+    Ok(value as usize)
+}
+
+/// A count that is checked before any array of that length is read.
+pub(super) fn count_up_to(name: &str, value: c_int, max: usize) -> Result<usize> {
+    ensure!((1..=max).contains(&(value as usize)), "{name} must be 1 to {max}, got {value}");
+    Ok(value as usize)
+}
+
+pub(super) fn check_pointer<T>(name: &str, pointer: *const T, len: usize) -> Result<()> {
+    ensure!(!pointer.is_null(), "{name} is NULL");
+    ensure!(pointer.is_aligned(), "{name} is not aligned");
+    checked_size(name, &[len, size_of::<T>()]).map(drop)
+}
+
+/// # Safety
+/// Unless NULL, `pointer` must point at `len` readable values.
+pub(super) unsafe fn slice<'a, T>(name: &str, pointer: *const T, len: usize) -> Result<&'a [T]> {
+    if len == 0 {
+        return Ok(&[]);
+    }
+    check_pointer(name, pointer, len)?;
+    // SAFETY: not NULL, aligned and of a possible size; the caller vouches for the rest.
+    Ok(unsafe { std::slice::from_raw_parts(pointer, len) })
+}
+
+/// # Safety
+/// Unless NULL, `pointer` must point at `len` writable values that nothing else refers to.
+pub(super) unsafe fn slice_mut<'a, T>(
+    name: &str,
+    pointer: *mut T,
+    len: usize,
+) -> Result<&'a mut [T]> {
+    check_pointer(name, pointer, len)?;
+    // SAFETY: not NULL, aligned and of a possible size; the caller vouches for the rest.
+    Ok(unsafe { std::slice::from_raw_parts_mut(pointer, len) })
+}
+
+/// Writes an output that the caller may have declined with NULL.
+///
+/// # Safety
+/// Unless NULL, `pointer` must be writable.
+pub(super) unsafe fn store<T>(pointer: *mut T, value: T) {
+    if !pointer.is_null() {
+        // SAFETY: not NULL, so writable.
+        unsafe { pointer.write_unaligned(value) };
+    }
+}
+
+/// # Safety
+/// Unless NULL, `pointer` must be a C string.
+pub(super) unsafe fn text<'a>(pointer: *const c_char) -> Option<Cow<'a, str>> {
+    // SAFETY: not NULL, so a C string.
+    (!pointer.is_null()).then(|| unsafe { CStr::from_ptr(pointer) }.to_string_lossy())
+}
+
+/// # Safety
+/// As [`DeviceSpan::from_raw`], unless `pointer` is NULL.
+pub(super) unsafe fn span<'a>(
+    name: &str,
+    pointer: *const u8,
+    bytes: usize,
+) -> Result<DeviceSpan<'a>> {
+    check_pointer(name, pointer, bytes)?;
+    // SAFETY: the caller vouches for the range.
+    Ok(unsafe { DeviceSpan::from_raw(pointer as u64, bytes) })
+}
+
+/// Where a pointer argument points.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Host,
+    Device,
+}
+
+/// A float array argument that is not NULL and whose size is known.
+#[derive(Clone, Copy)]
+pub(super) struct Array {
+    name: &'static str,
+    place: Place,
+    pointer: *const u8,
+    bytes: usize,
+}
+
+impl Place {
+    pub fn array(self, name: &'static str, pointer: *const f32, dims: [usize; 2]) -> Result<Array> {
+        let bytes = checked_size(name, &[dims[0], dims[1], size_of::<f32>()])?;
+        check_pointer(name, pointer.cast::<u8>(), bytes)?;
+        Ok(Array { name, place: self, pointer: pointer.cast(), bytes })
+    }
+}
+
+impl Array {
+    fn overlaps_on_host(&self, other: &Array) -> bool {
+        (self.place, other.place) == (Place::Host, Place::Host)
+            && self.pointer < other.pointer.wrapping_add(other.bytes)
+            && other.pointer < self.pointer.wrapping_add(self.bytes)
+    }
+
+    /// # Safety
+    /// The array must be readable for the call.
+    pub unsafe fn input<'a>(self) -> Result<Input<'a>> {
+        // SAFETY: the caller vouches for the range.
+        unsafe {
+            match self.place {
+                Place::Host => slice(self.name, self.pointer, self.bytes).map(Input::Host),
+                Place::Device => span(self.name, self.pointer, self.bytes).map(Input::Device),
+            }
+        }
+    }
+
+    /// Calls `compute` with this array as its output, which may overlap its host `inputs`.
+    ///
+    /// # Safety
+    /// The array must be writable for the call.
+    pub unsafe fn fill(
+        self,
+        inputs: &[Array],
+        compute: impl FnOnce(Output) -> Result<()>,
+    ) -> Result<()> {
+        if self.place == Place::Device {
+            // SAFETY: the caller vouches for the range.
+            return compute(Output::Device(unsafe { span(self.name, self.pointer, self.bytes) }?));
+        }
+        // SAFETY: the caller vouches for the range, and it is borrowed only while no input is.
+        let target = || unsafe { slice_mut(self.name, self.pointer.cast_mut(), self.bytes) };
+        if !inputs.iter().any(|input| input.overlaps_on_host(&self)) {
+            return compute(Output::Host(target()?));
+        }
+        let mut result = try_zeroed(self.bytes)?;
+        compute(Output::Host(&mut result))?;
+        target()?.copy_from_slice(&result);
+        Ok(())
+    }
+}
+
+/// Calls `compute` with `x` and `y` as `rows` rows of the given input and output widths.
+///
+/// # Safety
+/// Unless NULL, both pointers must be valid at `place` for those sizes.
+pub(super) unsafe fn map_rows(
+    place: Place,
+    (x, y): (*const f32, *mut f32),
+    rows: usize,
+    widths: (usize, usize),
+    compute: impl FnOnce(Input, Output) -> Result<()>,
+) -> Result<()> {
+    let x = place.array("x", x, [rows, widths.0])?;
+    let y = place.array("y", y, [rows, widths.1])?;
+    // SAFETY: the caller vouches for both arrays.
+    unsafe { y.fill(&[x], |y| compute(x.input()?, y)) }
+}
+
+pub(super) fn null_argument(name: &str) -> Error {
+    Error::invalid(format!("{name} is NULL"))
+}

@@ -1,0 +1,74 @@
+//! Errors, logging, the version and settings.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::Arc;
+
+use super::args::{null_argument, text};
+use super::guard::{self, status};
+use crate::log::{self, Level, Sink};
+use crate::settings::Setting;
+
+/// Log level: the driver failed, or memory ran out.
+pub const COLI_CUDA_LOG_ERROR: c_int = 1;
+/// Log level: a device was opened.
+pub const COLI_CUDA_LOG_INFO: c_int = 2;
+/// Log level: a call was refused for its arguments.
+pub const COLI_CUDA_LOG_REFUSAL: c_int = 3;
+const _: () = assert!(
+    COLI_CUDA_LOG_ERROR == Level::Error as c_int
+        && COLI_CUDA_LOG_INFO == Level::Info as c_int
+        && COLI_CUDA_LOG_REFUSAL == Level::Refusal as c_int
+);
+
+/// Receives one log line, without a newline. `message` lasts only for the call.
+pub type ColiCudaLogCallback =
+    Option<unsafe extern "C" fn(level: c_int, message: *const c_char, user: *mut c_void)>;
+
+/// Why this thread's latest failed call failed, as `function: reason`; empty if none has.
+///
+/// Never NULL. A successful call leaves it alone. Valid until this thread's next failed call.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_last_error() -> *const c_char {
+    guard::last_error()
+}
+
+/// The library's version as `major.minor.patch`. Static, and available before `coli_cuda_init`.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Sends log lines of every level to `callback` instead of stderr. NULL restores stderr.
+///
+/// The callback runs on the thread of the call that logs, with no lock held. A call that is already
+/// logging on another thread may still reach the callback that this replaces.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_set_log_callback(
+    callback: ColiCudaLogCallback,
+    user: *mut c_void,
+) {
+    let user = user as usize;
+    status("set_log_callback", || {
+        log::set_sink(callback.map(|callback| -> Sink {
+            Arc::new(move |level, line| {
+                let line = guard::c_string(line);
+                // SAFETY: the caller registered this function, for any thread, with this pointer.
+                unsafe { callback(level as c_int, line.as_ptr(), user as *mut c_void) }
+            })
+        }));
+        Ok(())
+    });
+}
+
+/// Sets what the environment variable `name` would, and outranks it. NULL hands it back.
+///
+/// Fails for an unknown name or a bad value. Settings that `coli_cuda_init` reads apply from the
+/// next `coli_cuda_init`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_set_option(name: *const c_char, value: *const c_char) -> c_int {
+    status("set_option", || {
+        // SAFETY: the caller passes C strings or NULL.
+        let (name, value) = unsafe { (text(name), text(value)) };
+        Setting::from_name(&name.ok_or_else(|| null_argument("name"))?)?.set(value.as_deref())
+    })
+}

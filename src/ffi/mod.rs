@@ -1,0 +1,31 @@
+//! The C ABI. An export turns pointers into slices, calls safe Rust, and maps failure to 0.
+//!
+//! cbindgen copies the exports' doc comments into `include/coli_cuda.h`, whose opening comment
+//! states once what every export requires of its pointers.
+
+// Arguments are named as in the header, where matrix dimensions are capitals.
+#![allow(non_snake_case)]
+
+mod args;
+mod guard;
+mod state;
+
+// The header lists the exports in this order, which the blank lines keep from rustfmt.
+mod lifecycle;
+
+mod diagnostics;
+
+mod tensors;
+
+mod experts;
+
+mod attention;
+
+mod pipe;
+
+/// The most devices that `coli_cuda_init` accepts.
+pub const COLI_CUDA_MAX_DEVICES: usize = 16;
+const _: () = assert!(COLI_CUDA_MAX_DEVICES == crate::MAX_DEVICES);
+
+/// A resident weight matrix. A pointer to one is a token, never an address to read.
+pub struct ColiCudaTensor {}

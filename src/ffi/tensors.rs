@@ -1,0 +1,172 @@
+//! Uploading and freeing tensors, and the product with one.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::ColiCudaTensor;
+use super::args::{Place, check_pointer, map_rows, positive, slice, slice_mut};
+use super::guard::{compute, status, value_or};
+use super::state;
+use crate::error::{Result, ensure};
+use crate::format::{Format, Spec};
+use crate::tensor::{Reservation, Tensor};
+
+/// The arguments that describe a matrix, shared by the uploads and `matmul`.
+struct Upload {
+    handle: *mut *mut ColiCudaTensor,
+    weights: *const c_void,
+    scales: *const f32,
+    spec: Spec,
+    device: c_int,
+}
+
+fn spec(fmt: c_int, I: c_int, O: c_int, gs: c_int) -> Result<Spec> {
+    Spec::new(Format::from_code(fmt, gs)?, positive("I", I)?, positive("O", O)?)
+}
+
+impl Upload {
+    /// Uploads into an empty handle, or checks a filled one against the arguments.
+    ///
+    /// # Safety
+    /// The pointers must be NULL or valid for the matrix.
+    unsafe fn resolve(&self) -> Result<Arc<Tensor>> {
+        let spec = self.spec;
+        // SAFETY: the caller passes a writable handle.
+        let handle = &mut unsafe { slice_mut("tensor", self.handle, 1) }?[0];
+        let device = state::device(self.device)?;
+        if handle.is_null() {
+            check_pointer("weights", self.weights.cast::<u8>(), 0)?;
+            ensure!(spec.scale_bytes() == 0 || !self.scales.is_null(), "scales is NULL");
+            let reservation = Reservation::new(&device, spec)?;
+            // SAFETY: the caller passes a whole matrix.
+            let (weights, scales) = unsafe {
+                (
+                    slice("weights", self.weights.cast(), spec.weight_bytes())?,
+                    slice("scales", self.scales.cast(), spec.scale_bytes())?,
+                )
+            };
+            *handle = state::register(reservation.fill(weights, scales)?);
+        }
+        let tensor = state::tensor("tensor", *handle)?;
+        let (held, home) = (tensor.spec(), tensor.device().ordinal());
+        ensure!(held == spec, "the handle does not match: it holds {held}, not {spec}");
+        ensure!(
+            home == self.device,
+            "the handle does not match: it is on device {home}, not {}",
+            self.device
+        );
+        ensure!(*tensor.device() == device, "stale handle: device {home} has been shut down since");
+        Ok(tensor)
+    }
+}
+
+/// `coli_cuda_tensor_upload_g` without a group size, so for every format but 4.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_tensor_upload(
+    tensor: *mut *mut ColiCudaTensor,
+    weights: *const c_void,
+    scales: *const f32,
+    fmt: c_int,
+    I: c_int,
+    O: c_int,
+    device: c_int,
+) -> c_int {
+    status("tensor_upload", || {
+        let upload = Upload { handle: tensor, weights, scales, spec: spec(fmt, I, O, 0)?, device };
+        // SAFETY: the caller passes a whole matrix.
+        unsafe { upload.resolve() }.map(drop)
+    })
+}
+
+/// If `*tensor` is NULL, copies a matrix of `O` rows and `I` columns to `device` and sets it.
+///
+/// `fmt` is 0 (f32, no scales), 1 (int8), 2 (int4) or 3 (int2), each with a scale per row, or 4
+/// (int4 with a scale for every `gs` columns). The copy has finished on return.
+///
+/// If `*tensor` is set, ignores the data pointers and succeeds if the other arguments match it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_tensor_upload_g(
+    tensor: *mut *mut ColiCudaTensor,
+    weights: *const c_void,
+    scales: *const f32,
+    fmt: c_int,
+    I: c_int,
+    O: c_int,
+    device: c_int,
+    gs: c_int,
+) -> c_int {
+    status("tensor_upload_g", || {
+        let upload = Upload { handle: tensor, weights, scales, spec: spec(fmt, I, O, gs)?, device };
+        // SAFETY: the caller passes a whole matrix.
+        unsafe { upload.resolve() }.map(drop)
+    })
+}
+
+/// Uploads or matches as `coli_cuda_tensor_upload_g` does, then computes `y[S,O] = x[S,I] W^T`.
+///
+/// `gs` counts only for format 4, and may be left out: a macro at the end of this header adds it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_matmul(
+    tensor: *mut *mut ColiCudaTensor,
+    y: *mut f32,
+    x: *const f32,
+    weights: *const c_void,
+    scales: *const f32,
+    fmt: c_int,
+    S: c_int,
+    I: c_int,
+    O: c_int,
+    device: c_int,
+    gs: c_int,
+) -> c_int {
+    // A caller built for ten arguments owns the stack slot of `gs`, so it must never be written.
+    compute("matmul", || {
+        let upload = Upload { handle: tensor, weights, scales, spec: spec(fmt, I, O, gs)?, device };
+        let (rows, widths) = (positive("S", S)?, (upload.spec.cols(), upload.spec.rows()));
+        // SAFETY: the caller passes a writable handle, a whole matrix, and `S` rows of x and y.
+        unsafe {
+            let was_empty = slice("tensor", tensor, 1)?[0].is_null();
+            let result = map_rows(Place::Host, (x, y), rows, widths, |x, y| {
+                crate::matmul(&*upload.resolve()?, x, y, rows)
+            });
+            if result.is_err() && was_empty {
+                // A failed call changes nothing, so it takes back its own upload.
+                drop(state::unregister(tensor.replace(std::ptr::null_mut())));
+            }
+            result
+        }
+    })
+}
+
+/// Frees a tensor, also after `coli_cuda_shutdown`. NULL and freed handles are ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_tensor_free(tensor: *mut ColiCudaTensor) {
+    if !tensor.is_null() {
+        status("tensor_free", || state::unregister(tensor).map(drop));
+    }
+}
+
+/// The bytes of a tensor's weights and scales as the caller packed them; 0 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_tensor_bytes(tensor: *const ColiCudaTensor) -> usize {
+    query("tensor_bytes", tensor, 0, |tensor| tensor.spec().bytes())
+}
+
+/// The ordinal of a tensor's device; -1 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_tensor_device(tensor: *const ColiCudaTensor) -> c_int {
+    query("tensor_device", tensor, -1, |tensor| tensor.device().ordinal())
+}
+
+/// Asking about NULL is not an error: hosts do it for every tensor that is not resident.
+fn query<T>(
+    name: &str,
+    handle: *const ColiCudaTensor,
+    absent: T,
+    read: impl FnOnce(&Tensor) -> T,
+) -> T {
+    if handle.is_null() {
+        return absent;
+    }
+    value_or(name, absent, || Ok(read(&*state::tensor("tensor", handle)?)))
+}

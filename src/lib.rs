@@ -1,0 +1,41 @@
+//! Quantized matmul, mixture-of-experts MLPs and absorbed (MLA) attention on NVIDIA GPUs.
+//!
+//! This is the safe Rust API. The `coli_cuda_*` C exports are a thin layer over it.
+//!
+//! ```
+//! use coli_cuda::{BackendKind, Config, Format, Runtime, Spec};
+//!
+//! let config = Config { backend: BackendKind::Cpu, ..Config::default() };
+//! let runtime = Runtime::new(&[0], &config)?;
+//! let spec = Spec::new(Format::Q8, 3, 1)?;
+//! let weights = runtime.device(0)?.upload(spec, &[1, 2, 3], &[0.5])?;
+//! let mut y = [0.0];
+//! coli_cuda::matmul(&weights, [1.0, 1.0, 2.0][..].into(), (&mut y[..]).into(), 1)?;
+//! assert_eq!(y, [4.5]);
+//! # Ok::<(), coli_cuda::Error>(())
+//! ```
+
+mod backend;
+mod device;
+mod error;
+mod ffi;
+mod format;
+mod log;
+mod operand;
+mod ops;
+mod runtime;
+mod settings;
+mod tensor;
+
+pub use backend::{AttentionShape, Ceilings, DeviceInfo, MemInfo};
+pub use device::{Device, DeviceBuffer, TensorStats};
+pub use error::{Error, ErrorKind, Result};
+pub use format::{Format, Spec};
+pub use operand::{DeviceSpan, Input, Output};
+pub use ops::attention::{Cache, attention};
+pub use ops::experts::{Expert, GroupStats, expert_group, expert_mlp, group_stats};
+pub use ops::matmul::matmul;
+pub use ops::moe::{Routing, moe};
+pub use runtime::{MAX_DEVICES, Runtime};
+pub use settings::{BackendKind, Config, Int4Mma, Setting, Tier};
+pub use tensor::Tensor;

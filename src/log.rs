@@ -1,0 +1,36 @@
+//! Messages for the host: to its callback if it set one, otherwise to stderr.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+use crate::settings;
+
+/// The numbers are those of the C ABI.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Level {
+    Error = 1,
+    Info = 2,
+    Refusal = 3,
+}
+
+pub(crate) type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
+
+static SINK: RwLock<Option<Sink>> = RwLock::new(None);
+
+pub(crate) fn set_sink(sink: Option<Sink>) {
+    *SINK.write() = sink;
+}
+
+/// Call this with no lock held: the sink may call back into the library.
+pub(crate) fn emit(level: Level, message: &str) {
+    let line = format!("[CUDA] {message}");
+    let sink = SINK.read().clone();
+    if let Some(sink) = sink {
+        sink(level, &line);
+    } else if Some(level) <= settings::log_level() {
+        // A full or closed stderr must not fail the call, and `eprintln!` would panic on it.
+        let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+    }
+}
