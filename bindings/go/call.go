@@ -1,0 +1,67 @@
+package colicuda
+
+/*
+#cgo CFLAGS: -I${SRCDIR}/../../include
+#cgo LDFLAGS: -L${SRCDIR}/../../target/release -lcoli_cuda
+#cgo LDFLAGS: -Wl,-rpath,${SRCDIR}/../../target/release
+// Makes the rpath a RUNPATH, which LD_LIBRARY_PATH outranks.
+#cgo linux LDFLAGS: -Wl,--enable-new-dtags
+#include "coli_cuda.h"
+*/
+import "C"
+
+import (
+	"errors"
+	"runtime"
+	"strings"
+)
+
+var (
+	// ErrClosed is matched, with errors.Is, by the error for a closed Tensor or Buffer.
+	ErrClosed = errors.New("already closed")
+
+	// ErrOutOfMemory is matched, with errors.Is, by the error for a failed allocation.
+	// Closing something lets a retry work.
+	ErrOutOfMemory = errors.New("out of memory")
+)
+
+const errorPrefix = "colicuda: "
+
+// libraryError is a message of the library, in the form "function: reason".
+type libraryError string
+
+func (e libraryError) Error() string { return errorPrefix + string(e) }
+
+// Is goes by the text, because the C ABI has no error codes.
+func (e libraryError) Is(target error) bool {
+	switch target {
+	case ErrOutOfMemory:
+		return strings.Contains(string(e), ": out of memory")
+	case ErrClosed:
+		// The tensor was closed between this package's check and the call.
+		return strings.Contains(string(e), "is a stale handle")
+	}
+	return false
+}
+
+// result is what a fallible C function returns: a status, or a handle or address.
+type result interface{ C.int | C.uintptr_t }
+
+// call runs a C function that returns zero on failure. The library keeps the cause per OS thread,
+// so the goroutine stays on its thread until that is read.
+func call[T result](function func() T) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	if function() != 0 {
+		return nil
+	}
+	return libraryError(C.GoString(C.coli_cuda_last_error()))
+}
+
+// floats returns the start of a slice, or NULL for an empty one.
+func floats(values []float32) *C.float {
+	if len(values) == 0 {
+		return nil
+	}
+	return (*C.float)(&values[0])
+}

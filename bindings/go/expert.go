@@ -1,0 +1,91 @@
+package colicuda
+
+// #include "shim.h"
+import "C"
+
+// Expert is the MLP Down · (silu(Gate · x) ⊙ (Up · x)). Gate and Up map a row to a hidden size and
+// Down maps it back. They share a device and may differ in format. An Expert does not own them.
+type Expert struct {
+	Gate, Up, Down *Tensor
+}
+
+// Forward applies the expert to each row of x. Rows of x and y have Gate.Spec().In values.
+func (e Expert) Forward(y, x []float32) error {
+	var c checker
+	width := c.expert(e)
+	rows := c.mapping(len(y), len(x), width, width)
+	if c.err != nil {
+		return c.err
+	}
+	return call(func() C.int {
+		return C.shim_expert_mlp(e.Gate.handle, e.Up.handle, e.Down.handle,
+			floats(y), floats(x), C.int(rows))
+	})
+}
+
+// Member is an expert of a Group and the number of rows that it takes.
+type Member struct {
+	Expert Expert
+	Rows   int
+}
+
+// Group is 1 to 64 experts of one shape on one device, which run together. Experts may repeat.
+type Group []Member
+
+// Forward applies each member to the next Rows rows of x, and writes the same rows of y.
+func (g Group) Forward(y, x []float32) error {
+	var c checker
+	c.size("the member count", len(g))
+	table, rows := newExpertTable(len(g)), make([]C.int, len(g))
+	total := 0
+	for i, member := range g {
+		table.set(&c, i, member.Expert)
+		c.size("Rows", member.Rows)
+		rows[i] = C.int(member.Rows)
+		total += member.Rows
+	}
+	c.shape("x", len(x), total, table.width)
+	c.shape("y", len(y), total, table.width)
+	if c.err != nil {
+		return c.err
+	}
+	return call(func() C.int {
+		return C.shim_expert_group(&table.handles[0], C.int(table.count), &rows[0],
+			floats(y), floats(x))
+	})
+}
+
+// expert checks that the three tensors are usable, and returns the length of a row.
+// Whether they fit together is the library's to check.
+func (c *checker) expert(e Expert) int {
+	width := c.tensor("Gate", e.Gate).In
+	c.tensor("Up", e.Up)
+	c.tensor("Down", e.Down)
+	return width
+}
+
+// expertTable holds experts of one width, with their handles laid out as shim.h describes.
+type expertTable struct {
+	handles      []C.uintptr_t
+	count, width int
+}
+
+func newExpertTable(count int) expertTable {
+	return expertTable{handles: make([]C.uintptr_t, 3*count), count: count}
+}
+
+func (t *expertTable) set(c *checker, index int, e Expert) {
+	width := c.expert(e)
+	if t.width == 0 {
+		t.width = width
+	}
+	if width != t.width {
+		c.fail("expert %d has width %d, but the first has %d", index, width, t.width)
+	}
+	if c.err != nil {
+		return
+	}
+	for column, tensor := range [...]*Tensor{e.Gate, e.Up, e.Down} {
+		t.handles[column*t.count+index] = tensor.handle
+	}
+}

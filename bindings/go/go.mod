@@ -1,0 +1,3 @@
+module colicuda
+
+go 1.19

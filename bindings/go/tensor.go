@@ -1,0 +1,125 @@
+package colicuda
+
+// #include "shim.h"
+import "C"
+
+import (
+	"sync/atomic"
+	"unsafe"
+)
+
+// Tensor is a weight matrix on a device.
+type Tensor struct {
+	// The library recognises a freed handle, so a call that races with Close needs no lock.
+	handle C.uintptr_t
+	closed atomic.Bool
+
+	spec   Spec
+	device Device
+	bytes  int64
+}
+
+// Upload copies a matrix to the device: spec.Out rows of spec.RowBytes() bytes in weights, and as
+// many rows of spec.RowScales() values in scales.
+func (d Device) Upload(spec Spec, weights []byte, scales []float32) (*Tensor, error) {
+	var c checker
+	c.ordinal(d)
+	c.spec(spec)
+	c.shape("weights", len(weights), spec.Out, spec.RowBytes())
+	if perRow := spec.RowScales(); perRow > 0 {
+		c.shape("scales", len(scales), spec.Out, perRow)
+	} else if len(scales) > 0 {
+		c.fail("%v takes no scales, got %d", spec.Format, len(scales))
+	}
+	if c.err != nil {
+		return nil, c.err
+	}
+	t := &Tensor{spec: spec}
+	err := call(func() C.uintptr_t {
+		t.handle = C.shim_upload(spec.toC(), unsafe.Pointer(&weights[0]), floats(scales), C.int(d))
+		return t.handle
+	})
+	if err != nil {
+		return nil, err
+	}
+	t.device = Device(C.shim_tensor_device(t.handle))
+	t.bytes = int64(C.shim_tensor_bytes(t.handle))
+	return t, nil
+}
+
+// UploadF32 copies an unquantized matrix, with rows of in values, to the device.
+func (d Device) UploadF32(in int, weights []float32) (*Tensor, error) {
+	var c checker
+	c.size("in", in)
+	out := c.rows("weights", len(weights), in)
+	if c.err != nil {
+		return nil, c.err
+	}
+	bytes := unsafe.Slice((*byte)(unsafe.Pointer(&weights[0])), len(weights)*floatBytes)
+	return d.Upload(Spec{Format: F32, In: in, Out: out}, bytes, nil)
+}
+
+// Spec returns the tensor's format and shape.
+func (t *Tensor) Spec() Spec { return t.spec }
+
+// Device returns the device that holds the tensor.
+func (t *Tensor) Device() Device { return t.device }
+
+// Bytes returns the size of the weights and scales as they were given to Upload.
+func (t *Tensor) Bytes() int64 { return t.bytes }
+
+// Close frees the tensor once calls that are using it finish. It works after Shutdown, and does
+// nothing on a nil or closed tensor.
+func (t *Tensor) Close() error {
+	if t != nil && !t.closed.Swap(true) {
+		C.shim_tensor_free(t.handle)
+	}
+	return nil
+}
+
+// MatMul computes y = x Wᵀ, for rows of Spec.In values in x and of Spec.Out values in y.
+func (t *Tensor) MatMul(y, x []float32) error {
+	var c checker
+	rows := c.product(t, len(y), len(x))
+	if c.err != nil {
+		return c.err
+	}
+	return call(func() C.int {
+		return C.shim_matmul(t.handle, t.spec.toC(), C.int(t.device), floats(y), floats(x), rows)
+	})
+}
+
+// MatMulDevice queues MatMul on views of the tensor's device, which must not overlap.
+func (t *Tensor) MatMulDevice(y, x View) error {
+	var c checker
+	rows := c.product(t, y.length, x.length)
+	if c.err != nil {
+		return c.err
+	}
+	return callWithViews(t.device, []View{y, x}, func() C.int {
+		return C.shim_pipe_gemm(t.handle, y.address(), x.address(), rows)
+	})
+}
+
+func (s Spec) toC() C.shim_spec {
+	return C.shim_spec{fmt: C.int(s.Format), I: C.int(s.In), O: C.int(s.Out), gs: C.int(s.GroupSize)}
+}
+
+// tensor checks that t is usable and returns its Spec, which is zero if it is not.
+func (c *checker) tensor(name string, t *Tensor) Spec {
+	switch {
+	case t == nil || t.handle == 0:
+		c.fail("%s is nil or does not come from Upload", name)
+	case t.closed.Load():
+		c.fail("%s is %w", name, ErrClosed)
+	default:
+		return t.spec
+	}
+	return Spec{}
+}
+
+// product checks the operands of a matrix product and returns their row count.
+func (c *checker) product(t *Tensor, yLen, xLen int) C.int {
+	spec := c.tensor("the tensor", t)
+	return C.int(c.mapping(yLen, xLen, spec.Out, spec.In))
+}
