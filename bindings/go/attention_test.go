@@ -1,0 +1,87 @@
+package colicuda_test
+
+import (
+	"math"
+	"testing"
+
+	"colicuda"
+)
+
+const (
+	heads, keyDim, ropeDim, valueDim, latentDim = 3, 10, 6, 7, 24
+
+	qWidth, outWidth = heads * (keyDim + ropeDim), heads * valueDim
+	cachedTokens     = 21
+	scoreScale       = 0.25
+)
+
+// attentionCase is a layer with its exact weights and a filled cache.
+type attentionCase struct {
+	colicuda.Attention
+	kvb          matrix
+	latent, rope []float32
+}
+
+func (f fixture) attention(format colicuda.Format) attentionCase {
+	kvb := f.matrix(format, latentDim, heads*(keyDim+valueDim))
+	layer := colicuda.Attention{
+		KVB: kvb.Tensor, Heads: heads, KeyDim: keyDim, RopeDim: ropeDim, ValueDim: valueDim,
+		Scale: scoreScale,
+	}
+	return attentionCase{layer, kvb, f.values(cachedTokens * latentDim), f.values(cachedTokens * ropeDim)}
+}
+
+// apply expands every token's keys and values, which the library avoids.
+func (a attentionCase) apply(q []float32) (out []float64) {
+	expanded := mapRows(a.latent, latentDim, a.kvb.apply)
+	queries := len(q) / qWidth
+	for row := 0; row < queries*heads; row++ {
+		query := widen(q[row*(keyDim+ropeDim):][:keyDim+ropeDim])
+		sum, total := make([]float64, valueDim), 0.0
+		for token := 0; token <= cachedTokens-queries+row/heads; token++ {
+			kv := expanded[(token*heads+row%heads)*(keyDim+valueDim):][:keyDim+valueDim]
+			score := dot(query[:keyDim], kv) + dot(query[keyDim:], widen(a.rope[token*ropeDim:]))
+			weight := math.Exp(scoreScale * score)
+			addScaled(sum, weight, kv[keyDim:])
+			total += weight
+		}
+		for _, value := range sum {
+			out = append(out, value/total)
+		}
+	}
+	return out
+}
+
+func TestAttentionInEveryForm(t *testing.T) {
+	f := newFixture(t)
+	for _, format := range allFormats {
+		a := f.attention(format)
+		latent, rope := resident(t, device, a.latent), resident(t, device, a.rope)
+		for _, queries := range []int{1, 4} {
+			q, out := f.values(queries*qWidth), poisoned(queries*outWidth)
+			want, outView := a.apply(q), resident(t, device, out)
+			succeeds(t, a.Forward(out, q, a.latent, a.rope))
+			near(t, out, want, attentionTolerance)
+			succeeds(t, a.ForwardDevice(outView, resident(t, device, q), latent, rope))
+			near(t, download(t, outView), want, attentionTolerance)
+		}
+		q, out := f.values(qWidth), poisoned(outWidth)
+		succeeds(t, a.Decode(out, q, latent, rope))
+		near(t, out, a.apply(q), attentionTolerance)
+	}
+}
+
+func TestAttentionRefusals(t *testing.T) {
+	f := newFixture(t)
+	a, q, out := f.attention(colicuda.Q4), f.values(2*qWidth), poisoned(2*outWidth)
+	fails(t, a.Forward(out, q[1:], a.latent, a.rope), "q has length")
+	fails(t, a.Forward(out[1:], q, a.latent, a.rope), "out has length")
+	fails(t, a.Forward(out, q, a.latent[1:], a.rope), "latent has length")
+	fails(t, a.Forward(out, q, a.latent, a.rope[ropeDim:]), "rope has length 120, want 21 x 6")
+	fails(t, a.Forward(out, q, a.latent[:latentDim], a.rope[:ropeDim]), "T must be at least S")
+	fails(t, a.Decode(out, q, resident(t, device, a.latent), resident(t, device, a.rope)),
+		"Decode takes one query, got 2")
+	fails(t, colicuda.Attention{}.Forward(out, q, a.latent, a.rope), "KVB is nil")
+	a.Heads = 1<<32 + heads
+	fails(t, a.Forward(out, q, a.latent, a.rope), "Heads must be 1 to")
+}

@@ -1,0 +1,68 @@
+package colicuda_test
+
+import (
+	"math"
+	"testing"
+
+	"colicuda"
+)
+
+func TestMatMulInEveryFormat(t *testing.T) {
+	const in, out, rows = 37, 19, 3
+	rowBytes := []int64{4 * in, in + 4, 19 + 4, 10 + 4, 19 + 3*4}
+	for i, format := range allFormats {
+		t.Run(format.String(), func(t *testing.T) {
+			f := newFixture(t)
+			m, x, y := f.matrix(format, in, out), f.values(rows*in), poisoned(rows*out)
+			equal(t, m.Spec().Format, format)
+			equal(t, m.Bytes(), out*rowBytes[i])
+			equal(t, device.Stats(), colicuda.Stats{Tensors: 1, Bytes: m.Bytes()})
+
+			want, yView := mapRows(x, in, m.apply), resident(t, device, y)
+			succeeds(t, m.MatMul(y, x))
+			near(t, y, want, productTolerance)
+			succeeds(t, m.MatMulDevice(yView, resident(t, device, x)))
+			succeeds(t, device.Sync())
+			near(t, download(t, yView), want, productTolerance)
+		})
+	}
+}
+
+func TestUploadRefusals(t *testing.T) {
+	open(t)
+	for text, spec := range map[string]colicuda.Spec{
+		"unknown weight format 9":          {Format: 9, In: 4, Out: 2},
+		"In must be 1 to":                  {Format: colicuda.Q8, In: 1<<32 + 4, Out: 2},
+		"Out must be 1 to":                 {Format: colicuda.Q8, In: 4},
+		"GroupSize must be 1 to":           {Format: colicuda.Q4Grouped, In: 8, Out: 2},
+		"Q4 takes no GroupSize":            {Format: colicuda.Q4, In: 8, Out: 2, GroupSize: 8},
+		"F32 takes no scales":              {Format: colicuda.F32, In: 1, Out: 2},
+		"weights has length 8, want 2 x 5": {Format: colicuda.Q4, In: 9, Out: 2},
+		"scales has length 2, want 2 x 2":  {Format: colicuda.Q4Grouped, In: 8, Out: 2, GroupSize: 7},
+		"want 2147483647 x 8589934588":     {Format: colicuda.F32, In: math.MaxInt32, Out: math.MaxInt32},
+	} {
+		fails(t, errorOf(device.Upload(spec, make([]byte, 8), make([]float32, 2))), text)
+	}
+	one := []float32{1}
+	fails(t, errorOf(device.UploadF32(2, one)), "weights has length 1")
+	fails(t, errorOf(device.UploadF32(0, one)), "in must be 1 to")
+	fails(t, errorOf(colicuda.Device(1<<32).UploadF32(1, one)), "out of range")
+	fails(t, errorOf(colicuda.Device(5).UploadF32(1, one)), "tensor_upload: device 5 is not in")
+}
+
+func TestMatMulRefusals(t *testing.T) {
+	f := newFixture(t)
+	m, x := f.matrix(colicuda.Q8, 4, 4), f.values(8)
+	fails(t, m.MatMul(nil, nil), "x has length 0")
+	fails(t, m.MatMul(x[:4], x[:5]), "x has length 5, want a positive multiple of 4")
+	fails(t, m.MatMul(x[:4], x), "y has length 4, want 2 x 4")
+	view := resident(t, device, x)
+	fails(t, m.MatMulDevice(view, view), "pipe_gemm: the input and the output overlap")
+	fails(t, (*colicuda.Tensor)(nil).MatMul(x, x), "the tensor is nil")
+	fails(t, new(colicuda.Tensor).MatMul(x, x), "does not come from Upload")
+
+	succeeds(t, m.Close())
+	equal(t, device.Stats(), colicuda.Stats{})
+	failsAs(t, m.MatMul(x, x), colicuda.ErrClosed)
+	succeeds(t, (*colicuda.Tensor)(nil).Close())
+}
