@@ -1,0 +1,64 @@
+//! The functions of the C ABI that `bench` calls.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use libloading::os::unix as dl;
+
+pub type Handle = *mut c_void;
+
+/// Builds the table of functions, and both ways to fill it, from one list of signatures.
+macro_rules! functions {
+    ($($name:ident($($arg:ty),*) $(-> $result:ty)?;)*) => {
+        unsafe extern "C" {
+            $(fn $name($(_: $arg),*) $(-> $result)?;)*
+        }
+
+        pub struct Functions {
+            $(pub $name: Option<unsafe extern "C" fn($($arg),*) $(-> $result)?>,)*
+        }
+
+        impl Functions {
+            pub const LINKED: Self = Self { $($name: Some($name),)* };
+
+            pub fn find(file: &dl::Library) -> Self {
+                Self {
+                    // SAFETY: the ABI fixes each name's signature, and the file is never unloaded.
+                    $($name: unsafe { file.get(stringify!($name).as_bytes()) }.ok().map(|f| *f),)*
+                }
+            }
+        }
+    };
+}
+
+functions! {
+    coli_cuda_init(*const c_int, c_int) -> c_int;
+    coli_cuda_shutdown();
+    coli_cuda_last_error() -> *const c_char;
+    coli_cuda_tensor_upload(*mut Handle, *const u8, *const f32, c_int, c_int, c_int, c_int) -> c_int;
+    coli_cuda_tensor_upload_g(*mut Handle, *const u8, *const f32,
+        c_int, c_int, c_int, c_int, c_int) -> c_int;
+    coli_cuda_tensor_free(Handle);
+    coli_cuda_matmul(*mut Handle, *mut f32, *const f32, *const u8, *const f32,
+        c_int, c_int, c_int, c_int, c_int, c_int) -> c_int;
+    coli_cuda_expert_mlp(Handle, Handle, Handle, *mut f32, *const f32, c_int) -> c_int;
+    coli_cuda_expert_group(*const Handle, *const Handle, *const Handle,
+        *const c_int, c_int, *mut f32, *const f32) -> c_int;
+    coli_cuda_moe(*const Handle, *const Handle, *const Handle,
+        c_int, *const c_int, *const f32, c_int, *mut f32, *const f32, c_int) -> c_int;
+    coli_cuda_pipe_moe(*const Handle, *const Handle, *const Handle,
+        c_int, *const c_int, *const f32, c_int, *mut f32, *const f32, c_int) -> c_int;
+    coli_cuda_attention_absorb(Handle, *mut f32, *const f32, *const f32, *const f32,
+        c_int, c_int, c_int, c_int, c_int, c_int, f32) -> c_int;
+    coli_cuda_attention_absorb_kvdev(Handle, *mut f32, *const f32, *const f32, *const f32,
+        c_int, c_int, c_int, c_int, c_int, c_int, f32) -> c_int;
+    coli_cuda_attention_absorb_batch(Handle, *mut f32, *const f32, *const f32, *const f32,
+        c_int, c_int, c_int, c_int, c_int, c_int, c_int, f32) -> c_int;
+    coli_cuda_attention_absorb_batch_dev(Handle, *mut f32, *const f32, *const f32, *const f32,
+        c_int, c_int, c_int, c_int, c_int, c_int, c_int, f32) -> c_int;
+    coli_cuda_pipe_alloc(c_int, usize) -> *mut c_void;
+    coli_cuda_pipe_free(c_int, *mut c_void);
+    coli_cuda_pipe_upload(c_int, *mut c_void, *const c_void, usize) -> c_int;
+    coli_cuda_pipe_download(c_int, *const c_void, *mut c_void, usize) -> c_int;
+    coli_cuda_pipe_sync(c_int) -> c_int;
+    coli_cuda_pipe_gemm(Handle, *mut f32, *const f32, c_int) -> c_int;
+}

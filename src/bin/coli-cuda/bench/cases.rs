@@ -1,0 +1,255 @@
+//! What `bench` times: the named cases, and the work that each one stands for.
+
+use std::time::Duration;
+
+use coli_cuda::Format::{self, F32, Q2, Q4, Q4Grouped, Q8};
+use coli_cuda::{AttentionShape, Spec};
+
+use crate::data::{GLM_ATTENTION, Picks, attention_shape, kv_b_spec, spec};
+
+const G64: Format = Q4Grouped { group: 64 };
+const ROUTED_EXPERTS: usize = 64;
+const TOP_K: usize = 8;
+/// Powers of two, the sizes just past them, where a tile is almost empty, and some between.
+const SWEEP_ROWS: [usize; 33] = [
+    1, 2, 3, 4, 5, 8, 9, 12, 16, 17, 24, 32, 33, 48, 64, 65, 96, 128, 129, 192, 256, 257, 384, 512,
+    513, 768, 1024, 1025, 1536, 2048, 2049, 3072, 4096,
+];
+
+/// The sizes of a run.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    /// Divides every dimension of GLM-5.2, the context length and the time spent.
+    divisor: usize,
+    max_rows: usize,
+}
+
+impl Scale {
+    pub const FULL: Self = Self { divisor: 1, max_rows: usize::MAX };
+    pub const SMALL: Self = Self { divisor: 32, max_rows: 24 };
+
+    /// How many sets of `bytes` bytes it takes for none to be still in a cache when its turn comes.
+    pub fn copies(self, bytes: usize) -> usize {
+        (400_000_000 / self.divisor.pow(2)).div_ceil(bytes)
+    }
+
+    /// The time to spend on one case.
+    pub fn budget(self, sweep: bool) -> Duration {
+        Duration::from_millis(if sweep { 25 } else { 150 }) / self.divisor as u32
+    }
+
+    fn spec(self, format: Format, cols: usize, rows: usize) -> Spec {
+        spec(format, cols / self.divisor, rows / self.divisor)
+    }
+
+    fn expert(self, format: Format) -> [Spec; 2] {
+        [self.spec(format, 6144, 2048), self.spec(format, 2048, 6144)]
+    }
+
+    fn matmul(self, place: Place, format: Format, rows: usize) -> Case {
+        let operation = Operation::Matmul(self.spec(format, 16384, 6144));
+        Case::batch(place, &format!("matmul {format}"), rows.min(self.max_rows), operation)
+    }
+
+    fn expert_mlp(self, format: Format, rows: usize) -> Case {
+        let rows = rows.min(self.max_rows);
+        let operation = Operation::Experts(self.expert(format), vec![rows as i32]);
+        Case::batch(Place::Host, &format!("expert {format}"), rows, operation)
+    }
+
+    /// Experts whose row counts are `pattern`, `repeats` times over. The name gives their mean.
+    fn group(self, format: Format, pattern: &[usize], repeats: usize) -> Case {
+        let counts: Vec<_> =
+            pattern.repeat(repeats).iter().map(|&rows| rows.min(self.max_rows) as i32).collect();
+        let rows = counts.iter().sum::<i32>() as usize;
+        let series = format!("group {format}");
+        let name = format!("{series} {}x{}", counts.len(), rows as f64 / counts.len() as f64);
+        let operation = Operation::Experts(self.expert(format), counts);
+        Case { name, series, rows, place: Place::Host, operation }
+    }
+
+    fn moe(self, place: Place, format: Format, tokens: usize) -> Case {
+        let tokens = tokens.min(self.max_rows);
+        let mut picks = Picks::random(tokens, ROUTED_EXPERTS, TOP_K);
+        // Only the experts that are picked are uploaded, so they are numbered without gaps.
+        let picked: Vec<_> =
+            (0..ROUTED_EXPERTS as i32).filter(|id| picks.ids.contains(id)).collect();
+        for id in &mut picks.ids {
+            *id = picked.partition_point(|other| other < id) as i32;
+        }
+        let operation = Operation::Moe { specs: self.expert(format), experts: picked.len(), picks };
+        Case::batch(place, &format!("moe {format}"), tokens, operation)
+    }
+
+    fn attention(self, place: Place, heads: usize, queries: usize, tokens: usize) -> Case {
+        let shape = attention_shape(heads, GLM_ATTENTION.map(|size| size / self.divisor));
+        let tokens = tokens / self.divisor;
+        let operation = Operation::Attention { kv_b: kv_b_spec(Q4, &shape), shape, tokens };
+        let title = format!("attention H={heads} T={tokens}");
+        Case::batch(place, &title, queries.min(self.max_rows), operation)
+    }
+
+    fn upload(self, format: Format) -> Case {
+        let (name, operation) =
+            (format!("upload {format}"), Operation::Upload(self.expert(format)[0]));
+        Case { series: name.clone(), name, rows: 0, place: Place::Host, operation }
+    }
+
+    /// Cases with the same weights are neighbours, so that they share uploads.
+    pub fn standard(self) -> Vec<Case> {
+        use Place::{Host, Resident, ResidentCache};
+        const UNEVEN: [usize; 8] = [4, 28, 16, 9, 23, 1, 31, 16];
+        let mut cases = Vec::from([F32, Q8, Q2].map(|format| self.matmul(Host, format, 1)));
+        cases.extend([1, 4, 512].map(|rows| self.matmul(Host, Q4, rows)));
+        for format in [Q4, G64] {
+            cases.extend([1, 16, 512].map(|rows| self.matmul(Resident, format, rows)));
+        }
+        cases.extend([Q8, Q2, G64].map(|format| self.group(format, &[1], 8)));
+        cases.extend([
+            self.group(G64, &UNEVEN, 8),
+            self.group(Q4, &[1], 8),
+            self.group(Q4, &[1, 1, 2, 1, 1, 3], 4),
+            self.group(Q4, &UNEVEN, 8),
+            self.group(Q4, &[128], 32),
+        ]);
+        cases.extend([1, 512].map(|rows| self.expert_mlp(Q4, rows)));
+        for place in [Host, Resident] {
+            cases.extend([1, 128].map(|tokens| self.moe(place, Q4, tokens)));
+        }
+        cases.extend([
+            self.attention(Host, 64, 1, 4096),
+            self.attention(Host, 64, 512, 2048),
+            self.attention(ResidentCache, 64, 1, 4096),
+            self.attention(ResidentCache, 64, 1, 32768),
+        ]);
+        for heads in [64, 16, 128] {
+            cases.push(self.attention(Resident, heads, 1, 4096));
+            cases.push(self.attention(Resident, heads, 512, 2048));
+        }
+        cases.push(self.upload(G64));
+        cases
+    }
+
+    pub fn sweep(self) -> Vec<Case> {
+        let sizes = || SWEEP_ROWS.into_iter().filter(move |&rows| rows <= self.max_rows);
+        let products = |format| sizes().map(move |rows| self.matmul(Place::Resident, format, rows));
+        let layers = sizes().map(|tokens| self.moe(Place::Resident, Q4, tokens));
+        products(Q4).chain(products(G64)).chain(layers).collect()
+    }
+}
+
+/// Where a call's arrays are.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Host,
+    /// Only attention's cache is on the device.
+    ResidentCache,
+    Resident,
+}
+
+/// An expert's specs are that of its gate and up matrices, then that of its down matrix.
+pub enum Operation {
+    Matmul(Spec),
+    /// With the row count of each expert.
+    Experts([Spec; 2], Vec<i32>),
+    Moe {
+        specs: [Spec; 2],
+        experts: usize,
+        picks: Picks,
+    },
+    Attention {
+        kv_b: Spec,
+        shape: AttentionShape,
+        tokens: usize,
+    },
+    Upload(Spec),
+}
+
+pub struct Case {
+    pub name: String,
+    /// The name without the batch size.
+    pub series: String,
+    pub rows: usize,
+    pub place: Place,
+    pub operation: Operation,
+}
+
+/// What one call must do, however it is implemented.
+#[derive(Clone, Copy)]
+pub struct Work {
+    /// Bytes that are read from or written to device memory.
+    pub memory_bytes: usize,
+    /// Bytes that cross the bus in its busier direction.
+    pub bus_bytes: usize,
+    /// Nominal operations, two to a multiply-add.
+    pub operations: usize,
+    /// The int8 operations that one nominal operation costs.
+    pub int8_cost: usize,
+}
+
+impl Case {
+    fn batch(place: Place, title: &str, rows: usize, operation: Operation) -> Self {
+        let series = match place {
+            Place::Host => title.to_owned(),
+            Place::ResidentCache => format!("kvdev {title}"),
+            Place::Resident => format!("resident {title}"),
+        };
+        Self { name: format!("{series} S={rows}"), series, rows, place, operation }
+    }
+
+    /// The floats in the input, in the output and in attention's cache.
+    pub fn floats(&self) -> [usize; 3] {
+        let (input, output, cache) = match &self.operation {
+            Operation::Matmul(spec) => (spec.cols(), spec.rows(), 0),
+            Operation::Experts([gate, _], _) | Operation::Moe { specs: [gate, _], .. } => {
+                (gate.cols(), gate.cols(), 0)
+            }
+            Operation::Attention { shape, tokens, .. } => (
+                shape.heads * (shape.plain + shape.rope),
+                shape.heads * shape.value,
+                tokens * (shape.latent + shape.rope),
+            ),
+            Operation::Upload(_) => (0, 0, 0),
+        };
+        [self.rows * input, self.rows * output, cache]
+    }
+
+    /// The bytes of the weights that one call uses.
+    pub fn weight_bytes(&self) -> usize {
+        let expert = |[gate, down]: &[Spec; 2]| 2 * gate.bytes() + down.bytes();
+        match &self.operation {
+            Operation::Matmul(spec) | Operation::Upload(spec) => spec.bytes(),
+            Operation::Experts(specs, counts) => counts.len() * expert(specs),
+            Operation::Moe { specs, experts, .. } => experts * expert(specs),
+            Operation::Attention { kv_b, .. } => kv_b.bytes(),
+        }
+    }
+
+    pub fn work(&self) -> Work {
+        /// Three int8 limbs for each activation.
+        const PRODUCT_COST: usize = 3;
+        /// Three f16 products, each at half the int8 rate.
+        const ATTENTION_COST: usize = 6;
+        let product = |spec: &Spec| 2 * self.rows * spec.cols() * spec.rows();
+        let (operations, int8_cost) = match &self.operation {
+            Operation::Matmul(spec) => (product(spec), PRODUCT_COST),
+            Operation::Experts([gate, _], _) => (3 * product(gate), PRODUCT_COST),
+            Operation::Moe { specs: [gate, _], .. } => (TOP_K * 3 * product(gate), PRODUCT_COST),
+            Operation::Attention { kv_b, shape, tokens } => {
+                let visible = self.rows * tokens - self.rows * (self.rows - 1) / 2;
+                let mixing = 2 * shape.heads * visible * (2 * shape.latent + shape.rope);
+                (mixing + product(kv_b), ATTENTION_COST)
+            }
+            Operation::Upload(_) => (0, 0),
+        };
+        let [input, output, cache] = self.floats().map(|floats| floats * size_of::<f32>());
+        let weights = self.weight_bytes();
+        let (memory_bytes, bus_bytes) = match (&self.operation, self.place) {
+            (Operation::Upload(_), _) => (weights, weights),
+            (_, Place::Host) => (weights + cache, output.max(input + cache)),
+            (_, Place::ResidentCache) => (weights + cache, output.max(input)),
+            (_, Place::Resident) => (weights + cache + input + output, 0),
+        };
+        Work { memory_bytes, bus_bytes, operations, int8_cost }
+    }
+}

@@ -1,0 +1,214 @@
+//! Runs one case on one library: lays out its operands, times it and samples its error.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use coli_cuda::{AttentionShape, Spec};
+
+use super::abi::{Library, Source, Table, Target};
+use super::cases::{Case, Operation, Place, Scale};
+use super::exact::{self, sampled_error};
+use super::shelf::{Pile, Shelf};
+use super::timing::{median, time_calls};
+use crate::data::{Matrix, Picks, Stock, noise};
+
+/// Passes over the rotating sources of the upload case.
+const UPLOAD_ROUNDS: usize = 3;
+
+pub struct Measurement {
+    pub seconds: f64,
+    /// `None` for a case without an output.
+    pub error: Option<f64>,
+}
+
+/// Holds the host arrays, which all cases share because filling them takes longer than most cases.
+pub struct Bench {
+    scale: Scale,
+    budget: Duration,
+    inputs: Vec<f32>,
+    output: Vec<f32>,
+}
+
+impl Bench {
+    pub fn new(scale: Scale, budget: Duration) -> Self {
+        Self { scale, budget, inputs: Vec::new(), output: Vec::new() }
+    }
+
+    pub fn measure(&mut self, case: &Case, shelf: &mut Shelf) -> Result<Measurement> {
+        let [input, output, cache] = case.floats();
+        let sets = self.scale.copies(case.weight_bytes() + cache * size_of::<f32>());
+        let (have, need) = (self.inputs.len(), input + sets * cache);
+        self.inputs
+            .extend(std::iter::repeat_with(noise(have as u64)).take(need.saturating_sub(have)));
+        self.output.clear();
+        self.output.resize(output, f32::NAN);
+
+        let (library, resident) = (shelf.library, case.place == Place::Resident);
+        let (x, caches) = self.inputs[..need].split_at(input);
+        let trial = Trial {
+            library,
+            budget: self.budget,
+            sets,
+            x,
+            source: library.array(x, resident)?,
+            target: library.array(&mut self.output[..], resident)?,
+        };
+        match &case.operation {
+            Operation::Matmul(spec) => trial.matmul(shelf, *spec),
+            Operation::Experts(specs, counts) => {
+                trial.experts(&Experts::new(shelf, *specs, counts.len(), sets)?, counts)
+            }
+            Operation::Moe { specs, experts, picks } => {
+                trial.moe(&Experts::new(shelf, *specs, *experts, sets)?, picks)
+            }
+            Operation::Attention { kv_b, shape, tokens } => {
+                let caches = caches.chunks(cache).map(|both| both.split_at(tokens * shape.latent));
+                let caches: Vec<[&[f32]; 2]> = caches.map(Into::into).collect();
+                let [pile] = shelf.provide([(*kv_b, sets)])?;
+                trial.attention(pile, shape, &caches, case.place != Place::Host)
+            }
+            Operation::Upload(spec) => {
+                shelf.provide([])?;
+                upload(library, *spec, sets)
+            }
+        }
+    }
+}
+
+/// Sets of experts to rotate through.
+struct Experts<'a> {
+    tables: Vec<Table<'a>>,
+    /// The host matrices of set 0.
+    first: Vec<[Matrix<'a>; 3]>,
+    width: usize,
+}
+
+impl<'a> Experts<'a> {
+    fn new(
+        shelf: &'a mut Shelf,
+        [gate, down]: [Spec; 2],
+        count: usize,
+        sets: usize,
+    ) -> Result<Self> {
+        let total = count * sets;
+        let [widening, narrowing] = shelf.provide([(gate, 2 * total), (down, total)])?;
+        let parts =
+            |expert| [(widening, 2 * expert), (widening, 2 * expert + 1), (narrowing, expert)];
+        let resident: Vec<_> = (0..total)
+            .map(|e| parts(e).map(|(pile, index): (_, usize)| &pile.weights[index]))
+            .collect();
+        let first = (0..count).map(|e| parts(e).map(|(pile, index)| pile.stock.matrix(index)));
+        let tables = resident.chunks(count).map(Table::new).collect();
+        Ok(Self { tables, first: first.collect(), width: gate.cols() })
+    }
+}
+
+/// A case's input and output, ready for calls.
+struct Trial<'a> {
+    library: &'a Library,
+    budget: Duration,
+    sets: usize,
+    x: &'a [f32],
+    source: Source<'a>,
+    target: Target<'a>,
+}
+
+impl Trial<'_> {
+    /// Times `call`, then compares `samples` output rows of `width` floats with `exact` for set 0.
+    fn run(
+        mut self,
+        call: impl Fn(usize, &Source, &mut Target) -> Result<()>,
+        (samples, width): (usize, usize),
+        exact: impl Fn(usize, &[usize]) -> Vec<f64>,
+    ) -> Result<Measurement> {
+        let sync = self.source.is_resident().then_some(|| self.library.sync());
+        let seconds = time_calls(self.budget, self.sets, sync, |set| {
+            call(set, &self.source, &mut self.target)
+        })?;
+        let error = sampled_error(self.target.read()?, width, samples, exact)?;
+        Ok(Measurement { seconds, error: Some(error) })
+    }
+
+    fn matmul(self, shelf: &mut Shelf, spec: Spec) -> Result<Measurement> {
+        let Self { library, x, sets, .. } = self;
+        let [Pile { stock, weights }] = shelf.provide([(spec, sets)])?;
+        self.run(
+            |set, x, y| library.matmul(&weights[set], stock.matrix(set), x, y),
+            (4, spec.rows()),
+            |row, outputs| {
+                exact::product(stock.matrix(0), &exact::row(x, row, spec.cols()), outputs)
+            },
+        )
+    }
+
+    fn experts(self, experts: &Experts, counts: &[i32]) -> Result<Measurement> {
+        let Self { library, x, .. } = self;
+        let owners: Vec<_> = std::iter::zip(&experts.first, counts)
+            .flat_map(|(&expert, &count)| std::iter::repeat_n(expert, count as usize))
+            .collect();
+        self.run(
+            |set, x, y| library.experts(&experts.tables[set], counts, x, y),
+            (3, experts.width),
+            |row, outputs| exact::expert(owners[row], &exact::row(x, row, experts.width), outputs),
+        )
+    }
+
+    fn moe(self, experts: &Experts, picks: &Picks) -> Result<Measurement> {
+        let Self { library, x, .. } = self;
+        let token = |row: usize, outputs: &[usize]| {
+            let (x, mut sum) = (exact::row(x, row, experts.width), vec![0.0; outputs.len()]);
+            for pick in row * picks.top_k..(row + 1) * picks.top_k {
+                let term = exact::expert(experts.first[picks.ids[pick] as usize], &x, outputs);
+                exact::accumulate(&mut sum, picks.weights[pick].into(), &term);
+            }
+            sum
+        };
+        self.run(
+            |set, x, y| library.moe(&experts.tables[set], picks, x, y),
+            (1, experts.width),
+            token,
+        )
+    }
+
+    fn attention(
+        self,
+        kv_b: &Pile,
+        shape: &AttentionShape,
+        caches: &[[&[f32]; 2]],
+        resident_cache: bool,
+    ) -> Result<Measurement> {
+        let Self { library, x, .. } = self;
+        let place = |values| library.array(values, resident_cache);
+        let placed = caches.iter().map(|&[latent, rope]| Ok([place(latent)?, place(rope)?]));
+        let placed = placed.collect::<Result<Vec<_>>>()?;
+        let q_width = shape.plain + shape.rope;
+        let earlier_tokens = caches[0][0].len() / shape.latent - x.len() / q_width / shape.heads;
+        self.run(
+            |set, q, context| {
+                library.attention(&kv_b.weights[set], shape, &placed[set], q, context)
+            },
+            (4, shape.value),
+            |row, outputs| {
+                let view = (row % shape.heads, earlier_tokens + row / shape.heads + 1);
+                let q = exact::row(x, row, q_width);
+                exact::attention(kv_b.stock.matrix(0), shape, caches[0], view, &q, outputs)
+            },
+        )
+    }
+}
+
+/// Loads a model's worth of separate host buffers. Nothing is freed, so allocation counts too.
+fn upload(library: &Library, spec: Spec, sets: usize) -> Result<Measurement> {
+    let stock = Stock::new(spec);
+    let matrix = stock.matrix(0);
+    let sources = vec![(matrix.weights.to_vec(), matrix.scales.to_vec()); sets];
+    let (mut resident, mut rounds) = (Vec::new(), Vec::new());
+    for _ in 0..UPLOAD_ROUNDS {
+        let start = Instant::now();
+        for (weights, scales) in &sources {
+            resident.push(library.upload(Matrix { spec, weights, scales })?);
+        }
+        rounds.push(start.elapsed().as_secs_f64() / sets as f64);
+    }
+    Ok(Measurement { seconds: median(rounds), error: None })
+}

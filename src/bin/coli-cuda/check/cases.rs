@@ -1,0 +1,193 @@
+//! The calls that `check` makes, at sizes that keep the reference quick.
+
+use std::ops::Range;
+
+use coli_cuda::Format::{self, F32, Q2, Q4, Q4Grouped, Q8};
+use coli_cuda::{AttentionShape, Cache, Device, Expert, Input, Output, Result, Routing, Tensor};
+
+use super::criteria::Arithmetic;
+use crate::data::{GLM_ATTENTION, Picks, Stock, attention_shape, floats, kv_b_spec, spec};
+
+const G32: Format = Q4Grouped { group: 32 };
+const G64: Format = Q4Grouped { group: 64 };
+const G128: Format = Q4Grouped { group: 128 };
+const G_ODD: Format = Q4Grouped { group: 23 };
+const FORMATS: [Format; 8] = [F32, Q8, Q4, Q2, G32, G64, G128, G_ODD];
+
+const ROWS: usize = 70;
+/// How a group's experts share [`ROWS`].
+const GROUP_ROWS: [usize; 6] = [1, 4, 5, 17, 33, 10];
+const ROUTED_EXPERTS: usize = 7;
+const TOP_K: usize = 3;
+
+/// (I, O): several whole tiles, tails on both axes, and rows long enough to be split.
+const PRODUCT_SHAPES: [(usize, usize); 3] = [(512, 272), (333, 77), (4224, 50)];
+/// (width, hidden). The int4 mode needs multiples of 32.
+const ALIGNED_EXPERT: (usize, usize) = (256, 160);
+const RAGGED_EXPERT: (usize, usize) = (203, 91);
+
+type Call = Box<dyn Fn(&Device, Range<usize>, Input, Output) -> Result<()>>;
+
+/// A batch of independent rows, any run of which can be computed on any device.
+pub struct Case {
+    pub name: String,
+    pub arithmetic: Arithmetic,
+    /// Whether a row must have the same bits in every tier and batch.
+    pub fixed_bits: bool,
+    pub rows: usize,
+    /// The floats in an output row.
+    pub width: usize,
+    input_width: usize,
+    call: Call,
+}
+
+impl Case {
+    pub fn compute(&self, device: &Device, rows: Range<usize>) -> Result<Vec<f32>> {
+        let x = floats(1, rows.end * self.input_width);
+        let x = &x[rows.start * self.input_width..];
+        let mut y = vec![f32::NAN; rows.len() * self.width];
+        (self.call)(device, rows, x.into(), y.as_mut_slice().into())?;
+        Ok(y)
+    }
+}
+
+pub fn all() -> Vec<Case> {
+    use Arithmetic::{Exact, Int4, TwoLimbs};
+    let mut cases = Vec::new();
+    for shape in PRODUCT_SHAPES {
+        cases.extend(FORMATS.map(|format| product(Exact, format, shape)));
+    }
+    cases.extend([Q8, Q4, Q2, G64].map(|format| product(TwoLimbs, format, PRODUCT_SHAPES[1])));
+    cases.extend([F32, Q8, Q4, Q2, G64].map(|format| expert(Exact, format, RAGGED_EXPERT)));
+    cases.extend([
+        expert(TwoLimbs, Q4, ALIGNED_EXPERT),
+        group(Exact, &[Q4], ALIGNED_EXPERT),
+        group(Exact, &[G64], ALIGNED_EXPERT),
+        group(Exact, &FORMATS, RAGGED_EXPERT),
+        group(TwoLimbs, &[Q4], ALIGNED_EXPERT),
+        group(Int4, &[Q4], ALIGNED_EXPERT),
+        moe(&[Q4], ALIGNED_EXPERT),
+        moe(&FORMATS, RAGGED_EXPERT),
+        attention(Q4, attention_shape(64, GLM_ATTENTION), 5, 131),
+        attention(G64, attention_shape(16, GLM_ATTENTION), 18, 70),
+        attention(Q8, attention_shape(16, GLM_ATTENTION), 1, 2100),
+        attention(Q2, attention_shape(3, [37, 10, 45, 601]), 19, 300),
+        attention(F32, attention_shape(5, [9, 6, 11, 50]), ROWS, ROWS),
+    ]);
+    cases
+}
+
+/// A case of [`ROWS`] rows whose weights are in `formats` and map `widths.0` to `widths.1` floats.
+fn batch(
+    name: String,
+    arithmetic: Arithmetic,
+    formats: &[Format],
+    (input_width, width): (usize, usize),
+    call: Call,
+) -> Case {
+    let mode = match arithmetic {
+        Arithmetic::TwoLimbs => " two limbs",
+        Arithmetic::Int4 => " int4",
+        Arithmetic::Exact | Arithmetic::Attention => "",
+    };
+    let fixed_bits = formats.iter().all(|format| match format {
+        F32 => false,
+        Q4Grouped { group } => group.is_power_of_two(),
+        Q8 | Q4 | Q2 => true,
+    });
+    Case { name: name + mode, arithmetic, fixed_bits, rows: ROWS, width, input_width, call }
+}
+
+fn upload(device: &Device, stock: &Stock, variant: usize) -> Result<Tensor> {
+    let matrix = stock.matrix(variant);
+    device.upload(matrix.spec, matrix.weights, matrix.scales)
+}
+
+fn product(arithmetic: Arithmetic, format: Format, (cols, rows): (usize, usize)) -> Case {
+    let stock = Stock::new(spec(format, cols, rows));
+    let call: Call = Box::new(move |device, rows, x, y| {
+        coli_cuda::matmul(&upload(device, &stock, 0)?, x, y, rows.len())
+    });
+    batch(format!("matmul {format} I={cols} O={rows}"), arithmetic, &[format], (cols, rows), call)
+}
+
+/// A case over `count` experts, whose matrices take the formats in turn.
+fn experts(
+    (kind, count): (&str, usize),
+    arithmetic: Arithmetic,
+    formats: &[Format],
+    (width, hidden): (usize, usize),
+    run: impl Fn(&[Expert], Range<usize>, Input, Output) -> Result<()> + 'static,
+) -> Case {
+    let shapes = [(width, hidden), (width, hidden), (hidden, width)].into_iter().cycle();
+    let stocks: Vec<_> = (shapes.zip(formats.iter().cycle()).take(3 * count))
+        .map(|((cols, rows), &format)| Stock::new(spec(format, cols, rows)))
+        .collect();
+    let call: Call = Box::new(move |device, rows, x, y| {
+        let tensors = stocks.iter().enumerate().map(|(index, stock)| upload(device, stock, index));
+        let tensors = tensors.collect::<Result<Vec<_>>>()?;
+        let experts = tensors.chunks(3).map(|three| Expert::new(&three[0], &three[1], &three[2]));
+        run(&experts.collect::<Result<Vec<_>>>()?, rows, x, y)
+    });
+    let label = if let [format] = formats { format.to_string() } else { "mixed".to_owned() };
+    batch(format!("{kind} {label} {width}x{hidden}"), arithmetic, formats, (width, width), call)
+}
+
+fn expert(arithmetic: Arithmetic, format: Format, shape: (usize, usize)) -> Case {
+    experts(("expert", 1), arithmetic, &[format], shape, |experts, rows, x, y| {
+        coli_cuda::expert_mlp(experts[0], x, y, rows.len())
+    })
+}
+
+fn group(arithmetic: Arithmetic, formats: &[Format], shape: (usize, usize)) -> Case {
+    experts(("group", GROUP_ROWS.len()), arithmetic, formats, shape, |experts, rows, x, y| {
+        let (mut members, mut start) = (Vec::new(), 0);
+        for (&expert, count) in experts.iter().zip(GROUP_ROWS) {
+            let wanted = (start..start + count).filter(|row| rows.contains(row)).count();
+            members.extend((wanted > 0).then_some((expert, wanted)));
+            start += count;
+        }
+        coli_cuda::expert_group(&members, x, y)
+    })
+}
+
+fn moe(formats: &[Format], shape: (usize, usize)) -> Case {
+    let mut picks = Picks::random(ROWS, ROUTED_EXPERTS, TOP_K);
+    // Token 1 skips a pick, token 2 repeats one, and token 3 skips all.
+    picks.ids[TOP_K] = -1;
+    picks.ids[2 * TOP_K] = picks.ids[2 * TOP_K + 1];
+    picks.ids[3 * TOP_K..4 * TOP_K].fill(-1);
+    let run = move |experts: &[Expert], rows: Range<usize>, x: Input, y: Output| {
+        let table: Vec<_> = experts.iter().copied().map(Some).collect();
+        let range = rows.start * TOP_K..rows.end * TOP_K;
+        let (ids, weights) = (&picks.ids[range.clone()], &picks.weights[range]);
+        coli_cuda::moe(&table, Routing { ids, weights, top_k: TOP_K }, x, y, rows.len())
+    };
+    experts(("moe", ROUTED_EXPERTS), Arithmetic::Exact, formats, shape, run)
+}
+
+fn attention(format: Format, shape: AttentionShape, queries: usize, tokens: usize) -> Case {
+    let AttentionShape { heads, plain, rope, value, latent, .. } = shape;
+    let stock = Stock::new(kv_b_spec(format, &shape));
+    let (latents, ropes) = (floats(2, tokens * latent), floats(3, tokens * rope));
+    Case {
+        name: format!(
+            "attention {format} H={heads} Q={plain} R={rope} V={value} K={latent} T={tokens}"
+        ),
+        arithmetic: Arithmetic::Attention,
+        fixed_bits: false,
+        rows: queries,
+        width: heads * value,
+        input_width: heads * (plain + rope),
+        call: Box::new(move |device, rows, q, context| {
+            // Ending the cache at the last wanted query leaves each query its position.
+            let tokens = tokens - queries + rows.end;
+            let cache = Cache {
+                latent: latents[..tokens * latent].into(),
+                rope: ropes[..tokens * rope].into(),
+                tokens,
+            };
+            coli_cuda::attention(&upload(device, &stock, 0)?, shape, cache, q, context, rows.len())
+        }),
+    }
+}
