@@ -39,7 +39,14 @@ pub fn row(values: &[f32], index: usize, width: usize) -> Vec<f64> {
 }
 
 fn dot<T: Copy + Into<f64>>(a: &[T], b: &[f64]) -> f64 {
-    std::iter::zip(a, b).map(|(&a, b)| a.into() * b).sum()
+    // Separate sums let the additions overlap.
+    const LANES: usize = 8;
+    let ((a, a_tail), (b, b_tail)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let mut sums = [0.0; LANES];
+    for (a, b) in std::iter::zip(a, b) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane].into() * b[lane]);
+    }
+    std::iter::zip(a_tail, b_tail).map(|(&a, b)| a.into() * b).chain(sums).sum()
 }
 
 pub fn accumulate<T: Copy + Into<f64>>(total: &mut [f64], factor: f64, values: &[T]) {
@@ -49,11 +56,11 @@ pub fn accumulate<T: Copy + Into<f64>>(total: &mut [f64], factor: f64, values: &
 /// Offset codes, `PER_BYTE` to a byte with the low bits first.
 fn unpack<const PER_BYTE: usize>(bytes: &[u8]) -> Vec<f64> {
     let bits = 8 / PER_BYTE;
-    let codes = |&byte: &u8| -> [f64; PER_BYTE] {
-        let field = |index| i32::from(byte) >> (bits * index) & ((1 << bits) - 1);
-        std::array::from_fn(|index| f64::from(field(index) - (1 << (bits - 1))))
-    };
-    bytes.iter().map(codes).collect::<Vec<_>>().into_flattened()
+    let code = |byte: usize, index| (byte >> (bits * index) & ((1 << bits) - 1)) as i32;
+    let table: [[f64; PER_BYTE]; 256] = std::array::from_fn(|byte| {
+        std::array::from_fn(|index| f64::from(code(byte, index) - (1 << (bits - 1))))
+    });
+    bytes.iter().map(|&byte| table[usize::from(byte)]).collect::<Vec<_>>().into_flattened()
 }
 
 fn weight_row(Matrix { spec, weights, scales }: Matrix, index: usize) -> Vec<f64> {

@@ -197,7 +197,7 @@ impl Trial<'_> {
     }
 }
 
-/// Loads a model's worth of separate host buffers. Nothing is freed, so allocation counts too.
+/// Uploads from `sets` separate host buffers. Nothing is freed meanwhile, so allocation counts too.
 fn upload(library: &Library, spec: Spec, sets: usize) -> Result<Measurement> {
     let stock = Stock::new(spec);
     let matrix = stock.matrix(0);
