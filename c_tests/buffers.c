@@ -1,0 +1,190 @@
+/* The caller's memory: alignment, overlap, copies, and the order of queued calls. */
+#include "support/support.h"
+
+static void misaligned_rows(void) {
+    static const FormatId CHOICES[] = {F32, Q8, Q4, Q4_G24, Q4_G64};
+    static const int ROWS[] = {1, 9, 70};
+    misalign_arrays(true);
+    for (int f = 0; f < COUNT_OF(CHOICES); f++) {
+        for (Kind kind = 0; kind < KIND_COUNT; kind++) {
+            /* Widths that would allow vector loads if the pointers did. */
+            Workload workload = random_workload(random_layer(kind, CHOICES[f], 256, 128));
+            for (int r = 0; r < COUNT_OF(ROWS); r++) {
+                check_entry(&ENTRIES[kind == PRODUCT ? PIPE_GEMM : PIPE_MOE], &workload, ROWS[r]);
+                check_entries(&workload, ROWS[r], f + r);
+            }
+            free_workload(&workload);
+        }
+        Shape shape = {.S = 4, .H = 16, .Q = 32, .R = 64, .V = 32, .K = 512, .T = 70};
+        Attention problem = random_attention(CHOICES[f], shape);
+        check_attention(&problem);
+        free_attention(&problem);
+    }
+    misalign_arrays(false);
+}
+
+static void misaligned_weights(void) {
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        Matrix matrix = random_matrix(f, 256, 48, 0);
+        char *block = allocate(1 + matrix_bytes(&matrix), 1);
+        Matrix shifted = matrix;
+        shifted.weights = memcpy(block + 1, matrix.weights, weight_bytes(&matrix));
+        if (matrix.scales) {
+            shifted.scales = memcpy(shifted.weights + weight_bytes(&matrix), matrix.scales,
+                                    scale_count(&matrix) * sizeof(float));
+        }
+        CHECK_OK(upload_into(&matrix.tensor, &shifted));
+        free(block);
+        Workload workload = random_workload(product_of(matrix));
+        check_entry(&ENTRIES[MATMUL], &workload, 2);
+        free_workload(&workload);
+    }
+}
+
+static void check_in_place(const Entry *entry, int S, size_t shift) {
+    enum { WIDTH = 96 };
+    describe_case("%s S=%d, y %zu floats after x", entry->name, S, shift);
+    Layer layer = random_layer(entry->kind, Q4, WIDTH, WIDTH);
+    float *rows = random_floats(S * WIDTH + shift);
+    double *want = reference_layer(&layer, rows, S);
+    CHECK_OK(entry->call(&layer, rows + shift, rows, S));
+    check_close(rows + shift, want, S, WIDTH, PRODUCT_TOLERANCE);
+    free(rows);
+    free(want);
+    free_layer(&layer);
+}
+
+static void output_over_input(void) {
+    for (int e = 0; e < ENTRY_COUNT; e++) {
+        if (!ENTRIES[e].on_device) {
+            check_in_place(&ENTRIES[e], 1, 0);
+            check_in_place(&ENTRIES[e], 70, 0);
+            check_in_place(&ENTRIES[e], 70, 101);
+        }
+    }
+}
+
+static void copies_of_any_size(void) {
+    static const size_t SIZES[] = {1, 3, 4097, (1 << 20) + 1, (40 << 20) + 5};
+    for (int s = 0; s < COUNT_OF(SIZES); s++) {
+        size_t bytes = SIZES[s];
+        describe_case("%zu bytes", bytes);
+        char *sent = allocate(bytes, 1);
+        char *reused = allocate(bytes, 1);
+        fill_random_bytes(sent, bytes);
+        memcpy(reused, sent, bytes);
+        void *resident = coli_cuda_pipe_alloc(0, bytes);
+        check_tensor_stats(0, 0, 0);
+        CHECK_OK(coli_cuda_pipe_upload(0, resident, reused, bytes));
+        memset(reused, 0, bytes);
+        CHECK_OK(coli_cuda_pipe_download(0, resident, reused, bytes));
+        CHECK(memcmp(sent, reused, bytes) == 0);
+        coli_cuda_pipe_free(0, resident);
+        free(sent);
+        free(reused);
+    }
+}
+
+/* One step of a chain: a product makes q, attention reads it, and a routed layer reads that. */
+typedef struct {
+    Layer projection;
+    Attention attention;
+    Layer expert;
+} Chain;
+
+/* Runs the chain through blocking host calls. */
+static float *run_blocking(const Chain *chain, const float *x) {
+    int S = chain->attention.shape.S;
+    Attention problem = chain->attention;
+    problem.q = run_entry(&ENTRIES[MATMUL], &chain->projection, x, S);
+    float *ctx = run_form(&FORMS[ABSORB_BATCH], &problem);
+    float *y = run_entry(&ENTRIES[MOE], &chain->expert, ctx, S);
+    free(problem.q);
+    free(ctx);
+    return y;
+}
+
+/* Every round overwrites the buffers that the previous one may still be reading. */
+static void check_queued_chain(int S) {
+    enum { ROUNDS = 6, INPUTS = 1024 };
+    Shape shape = {.S = S, .H = 4, .Q = 16, .R = 64, .V = 32, .K = 512, .T = 200};
+    size_t width = context_width(shape);
+    Chain chain;
+    chain.projection = random_layer(PRODUCT, Q4, INPUTS, query_width(shape));
+    chain.attention = random_attention(Q4, shape);
+    chain.expert = random_layer(EXPERT, Q4, width, 64);
+    float *x = random_floats(ROUNDS * S * INPUTS);
+    Placed input = place_output(0, S * INPUTS);
+    Placed q = place_output(0, S * query_width(shape));
+    Placed ctx = place_output(0, S * width);
+    Placed latent = place_input(0, chain.attention.latent, shape.T * shape.K);
+    Placed rope = place_input(0, chain.attention.rope, shape.T * shape.R);
+    Placed output = place_output(0, ROUNDS * S * width);
+    Attention resident = chain.attention;
+    resident.q = q.pointer;
+    resident.latent = latent.pointer;
+    resident.rope = rope.pointer;
+    for (int round = 0; round < ROUNDS; round++) {
+        float *y = output.pointer + round * S * width;
+        size_t bytes = S * INPUTS * sizeof(float);
+        CHECK_OK(coli_cuda_pipe_upload(0, input.pointer, x + round * S * INPUTS, bytes));
+        CHECK_OK(ENTRIES[PIPE_GEMM].call(&chain.projection, q.pointer, input.pointer, S));
+        CHECK_OK(call_form(&FORMS[ABSORB_BATCH_DEV], &resident, ctx.pointer));
+        CHECK_OK(ENTRIES[PIPE_MOE].call(&chain.expert, y, ctx.pointer, S));
+    }
+    /* Freeing must wait for the work that reads these. */
+    release(latent);
+    release(rope);
+    release(input);
+    release(q);
+    release(ctx);
+    float *got = collect(output);
+    for (int round = 0; round < ROUNDS; round++) {
+        float *want = run_blocking(&chain, x + round * S * INPUTS);
+        describe_case("queued chain, S=%d, round %d", S, round);
+        check_same_bits(got + round * S * width, want, S, width);
+        free(want);
+    }
+    free(got);
+    free(x);
+    free_layer(&chain.projection);
+    free_attention(&chain.attention);
+    free_layer(&chain.expert);
+}
+
+static void queued_calls_keep_their_order(void) {
+    check_queued_chain(1);
+    check_queued_chain(70);
+}
+
+static void queued_work_outlives_its_tensor(void) {
+    enum { S = 64, WIDTH = 512 };
+    Layer layer = random_layer(PRODUCT, Q8, WIDTH, WIDTH);
+    Matrix successor = random_matrix(Q8, WIDTH, WIDTH, 0);
+    float *x = random_floats(S * WIDTH);
+    double *want = reference_layer(&layer, x, S);
+    Placed input = place_input(0, x, S * WIDTH);
+    Placed output = place_output(0, S * WIDTH);
+    CHECK_OK(ENTRIES[PIPE_GEMM].call(&layer, output.pointer, input.pointer, S));
+    free_layer(&layer);
+    upload(&successor);
+    CHECK_OK(coli_cuda_pipe_sync(0));
+    float *got = collect(output);
+    check_close(got, want, S, WIDTH, PRODUCT_TOLERANCE);
+    release(input);
+    free_matrix(&successor);
+    free(x);
+    free(want);
+    free(got);
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {SECTION(misaligned_weights),
+                                       SECTION(output_over_input),
+                                       SECTION(copies_of_any_size),
+                                       SECTION(queued_calls_keep_their_order),
+                                       SECTION(queued_work_outlives_its_tensor),
+                                       SECTION(misaligned_rows)};
+    start_session(1);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

@@ -1,0 +1,130 @@
+/* Settings, logging, profile times and injected failures. */
+#include "support/support.h"
+
+enum { SIDE = 64, MISSING_DEVICE = 77, LINE_BYTES = 256 };
+
+static void version_and_last_error(void) {
+    int parts[3];
+    CHECK(sscanf(coli_cuda_version(), "%d.%d.%d", &parts[0], &parts[1], &parts[2]) == 3);
+    CHECK_REFUSED(coli_cuda_pipe_sync(MISSING_DEVICE), "pipe_sync: device 77");
+    CHECK_OK(coli_cuda_pipe_sync(0));
+    CHECK(strstr(coli_cuda_last_error(), "pipe_sync: device 77") != NULL);
+}
+
+/* Checks whether one group call makes the three times grow. */
+static void check_profile(const Table *table, bool expected) {
+    Counters before = read_counters(ALL_DEVICES);
+    double start = seconds_now();
+    check_group(table, (int[]){3, 20}, 2);
+    double elapsed_ms = (seconds_now() - start) * 1e3;
+    Counters after = read_counters(ALL_DEVICES);
+    double total = 0;
+    for (int phase = 0; phase < COUNT_OF(after.phase_ms); phase++) {
+        double growth = after.phase_ms[phase] - before.phase_ms[phase];
+        CHECK_THAT(expected ? growth > 0 : growth == 0, "phase %d took %g ms", phase, growth);
+        total += growth;
+    }
+    CHECK_THAT(total <= elapsed_ms, "the phases took %g ms of %g", total, elapsed_ms);
+}
+
+static void profile_follows_its_setting(void) {
+    Table table = random_table((TablePlan){2, 2, SIDE, SIDE, .formats = NULL});
+    unsetenv("COLI_CUDA_PROFILE");
+    describe_case("unset");
+    check_profile(&table, false);
+    describe_case("set in the environment after init");
+    setenv("COLI_CUDA_PROFILE", "1", true);
+    check_profile(&table, true);
+    describe_case("outranked by set_option");
+    set_option("COLI_CUDA_PROFILE", "0");
+    check_profile(&table, false);
+    describe_case("handed back to the environment");
+    set_option("COLI_CUDA_PROFILE", NULL);
+    check_profile(&table, true);
+    unsetenv("COLI_CUDA_PROFILE");
+    free_table(&table);
+}
+
+static void bad_settings(void) {
+    CHECK_REFUSED(coli_cuda_set_option(NULL, "1"), "name is NULL");
+    CHECK_REFUSED(coli_cuda_set_option("COLI_CUDA_COLOUR", "1"), "COLI_CUDA_COLOUR");
+    CHECK_REFUSED(coli_cuda_set_option("COLI_CUDA_LIMBS", "4"), "COLI_CUDA_LIMBS");
+    CHECK_REFUSED(coli_cuda_set_option("COLI_CUDA_TIER", "fastest"), "portable");
+    CHECK_REFUSED(coli_cuda_set_option("COLI_CUDA_DEVICE_MAP", "0,,1"), "COLI_CUDA_DEVICE_MAP");
+    setenv("COLI_CUDA_COPY_THREADS", "many", true);
+    CHECK_REFUSED(reopen_devices(), "COLI_CUDA_COPY_THREADS");
+    unsetenv("COLI_CUDA_COPY_THREADS");
+    CHECK_OK(reopen_devices());
+}
+
+typedef struct {
+    int lines;
+    int level;
+    char last[LINE_BYTES];
+} Log;
+
+static void record_line(int level, const char *message, void *user) {
+    Log *log = user;
+    log->lines++;
+    log->level = level;
+    snprintf(log->last, sizeof log->last, "%s", message);
+    /* No lock is held, so a callback may call the library. */
+    CHECK(coli_cuda_device_count() == 1);
+}
+
+static void check_log(const Log *log, int lines, int level, const char *text) {
+    CHECK_THAT(log->lines == lines && log->level == level && strstr(log->last, text) &&
+                   !strchr(log->last, '\n'),
+               "line %d at level %d is \"%s\", not line %d at level %d with \"%s\"", log->lines,
+               log->level, log->last, lines, level, text);
+}
+
+static void log_callback(void) {
+    Log log = {0};
+    coli_cuda_set_log_callback(record_line, &log);
+    CHECK_OK(reopen_devices());
+    check_log(&log, 1, COLI_CUDA_LOG_INFO, "[CUDA] device 0: ");
+    CHECK(!coli_cuda_pipe_sync(MISSING_DEVICE));
+    check_log(&log, 2, COLI_CUDA_LOG_REFUSAL, coli_cuda_last_error());
+    CHECK(!coli_cuda_pipe_alloc(0, (size_t)1 << 50));
+    check_log(&log, 3, COLI_CUDA_LOG_ERROR, "memory");
+    coli_cuda_set_log_callback(NULL, NULL);
+    CHECK(!coli_cuda_pipe_sync(MISSING_DEVICE));
+    CHECK(log.lines == 3);
+}
+
+static void injected_failures(void) {
+    static const char SETTING[] = "COLI_GPU_FAIL_AFTER";
+    Workload workload = random_workload(random_layer(EXPERT, Q4, SIDE, SIDE));
+    setenv(SETTING, "2", true);
+    /* Uploads, copies and queries do not count. */
+    Attention problem = random_attention(Q4, (Shape){1, 1, 8, 8, 16, 16, 3});
+    check_entry(&ENTRIES[PIPE_MOE], &workload, 1);
+    check_entry(&ENTRIES[EXPERT_GROUP], &workload, 1);
+
+    float y[SIDE] = {0};
+    for (int e = 0; e < ENTRY_COUNT; e++) {
+        describe_call("%s", ENTRIES[e].name);
+        CHECK_REFUSED(ENTRIES[e].call(&workload.layer, y, workload.x, 1), SETTING);
+    }
+    for (int f = 0; f < FORM_COUNT; f++) {
+        describe_call("%s", FORMS[f].name);
+        CHECK_REFUSED(call_form(&FORMS[f], &problem, y), SETTING);
+    }
+    check_same_bits(y, (float[SIDE]){0}, 1, SIDE);
+    CHECK_OK(coli_cuda_pipe_sync(0));
+
+    unsetenv(SETTING);
+    check_entries(&workload, 1, 0);
+    check_attention(&problem);
+    free_attention(&problem);
+    free_workload(&workload);
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {SECTION(version_and_last_error),
+                                       SECTION(profile_follows_its_setting), SECTION(bad_settings),
+                                       SECTION(log_callback), SECTION(injected_failures)};
+    start_session(1);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

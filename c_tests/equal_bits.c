@@ -1,0 +1,176 @@
+/* A row's bits depend on neither the run, nor its batch, nor the entry point. */
+#include "support/support.h"
+
+enum { COLUMNS = 576, OUTPUTS = 72, MAX_ROWS = 513 };
+
+/* Formats that are not summed in integers keep their bits up to this many rows. */
+enum { INEXACT_MAX_ROWS = 16 };
+
+static const int ROW_COUNTS[] = {2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130, MAX_ROWS};
+
+/* A batch that repeats a few rows, and the output of each row in a call of its own. */
+typedef struct {
+    float *x;
+    float *y;
+} LoneRows;
+
+static LoneRows run_alone(const Layer *layer, int rows) {
+    int distinct = quick_run() ? 3 : 11;
+    LoneRows alone = {random_floats(rows * layer->inputs), random_floats(rows * layer->outputs)};
+    for (int s = 0; s < rows; s++) {
+        float *x = alone.x + s * layer->inputs;
+        float *y = alone.y + s * layer->outputs;
+        if (s < distinct) {
+            /* Rows of different sizes expose a scale that is shared between them. */
+            multiply(x, layer->inputs, 1 + s);
+            float *result = run_entry(host_entry(layer->kind), layer, x, 1);
+            memcpy(y, result, layer->outputs * sizeof(float));
+            free(result);
+        } else {
+            memcpy(x, x - distinct * layer->inputs, layer->inputs * sizeof(float));
+            memcpy(y, y - distinct * layer->outputs, layer->outputs * sizeof(float));
+        }
+    }
+    return alone;
+}
+
+static void check_batches(Kind kind, FormatId format) {
+    enum { QUICK_STRIDE = 7 };
+    Layer layer = random_layer(kind, format, COLUMNS, OUTPUTS);
+    LoneRows alone = run_alone(&layer, MAX_ROWS + ENTRY_COUNT);
+    for (int r = 0; r < COUNT_OF(ROW_COUNTS); r++) {
+        int S = ROW_COUNTS[r];
+        for (int e = 0; e < ENTRY_COUNT && (FORMATS[format].exact || S <= INEXACT_MAX_ROWS); e++) {
+            if (ENTRIES[e].kind == kind && !quick_skips(format + r + e, QUICK_STRIDE)) {
+                float *got = run_entry(&ENTRIES[e], &layer, alone.x + e * layer.inputs, S);
+                check_same_bits(got, alone.y + e * layer.outputs, S, layer.outputs);
+                free(got);
+            }
+        }
+    }
+    free(alone.x);
+    free(alone.y);
+    free_layer(&layer);
+}
+
+static void rows_alone_and_in_batches(void) {
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        check_batches(PRODUCT, f);
+        check_batches(EXPERT, f);
+    }
+}
+
+static void check_group_members(TablePlan plan, const int *rows) {
+    Table table = random_table(plan);
+    float *x = random_floats(sum_of(rows, plan.count) * table.width);
+    float *together = run_group(&table, rows, plan.count, x);
+    for (int c = 0; c < plan.count; c++) {
+        describe_case("last row of expert %d of %d, which has %d", c, plan.count, rows[c]);
+        size_t last = (sum_of(rows, c + 1) - 1) * table.width;
+        float *alone = run_entry(&ENTRIES[EXPERT_MLP], &table.experts[c], x + last, 1);
+        check_same_bits(together + last, alone, 1, table.width);
+        free(alone);
+    }
+    free(x);
+    free(together);
+    free_table(&table);
+}
+
+static const FormatId EXACT[] = {Q4, Q8, Q4_G64, Q2, Q4_G32, Q4_G128, Q4_G256};
+static const TablePlan EXACT_TABLE = {7, 7, COLUMNS, OUTPUTS, EXACT, COUNT_OF(EXACT), false};
+
+static void rows_alone_and_in_groups(void) {
+    static const int UNEVEN[] = {1, 70, 9, 2, 130, 17, 33};
+    static const int FEW[] = {1, 4, 2, 1, 5, 3};
+    TablePlan plan = EXACT_TABLE;
+    check_group_members(plan, UNEVEN);
+    plan.format_count = 1;
+    check_group_members(plan, UNEVEN);
+    plan.formats = NULL;
+    plan.count = COUNT_OF(FEW);
+    check_group_members(plan, FEW);
+}
+
+static void tokens_alone_and_in_routed_batches(void) {
+    enum { TOKENS = 90, TOP_K = 4, TOKEN_STRIDE = 22 };
+    Table table = random_table(EXACT_TABLE);
+    Routing batch = random_routing(&table, TOKENS, TOP_K);
+    float *together = run_moe(&table, &batch, HOST);
+    for (int s = 0; s < TOKENS; s += TOKEN_STRIDE) {
+        describe_case("token %d of %d", s, TOKENS);
+        Routing one = {1, TOP_K, batch.ids + s * TOP_K, batch.weights + s * TOP_K,
+                       batch.x + s * COLUMNS};
+        float *alone = run_moe(&table, &one, 0);
+        check_same_bits(together + s * COLUMNS, alone, 1, COLUMNS);
+        free(alone);
+    }
+    free(together);
+    free_routing(&batch);
+    free_table(&table);
+}
+
+static void equal_calls(void) {
+    enum { S = 70 };
+    float *x = random_floats(S * COLUMNS);
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        for (Kind kind = 0; kind < KIND_COUNT; kind++) {
+            Layer layer = random_layer(kind, f, COLUMNS, OUTPUTS);
+            float *first = run_entry(host_entry(kind), &layer, x, S);
+            for (int repeat = 0; repeat < (quick_run() ? 1 : 3); repeat++) {
+                float *again = run_entry(host_entry(kind), &layer, x, S);
+                check_same_bits(again, first, S, layer.outputs);
+                free(again);
+            }
+            free(first);
+            free_layer(&layer);
+        }
+    }
+    free(x);
+}
+
+static void check_queries_alone(FormatId format, Shape shape) {
+    int samples = quick_run() ? 2 : 6;
+    size_t width = context_width(shape);
+    Attention problem = random_attention(format, shape);
+    /* Tokens of different sizes expose a scale taken from rows that a query does not see. */
+    multiply(problem.latent + (shape.T - 1) * shape.K, shape.K, 4);
+    float *batch = run_form(&FORMS[ABSORB_BATCH], &problem);
+    float *resident = run_form(&FORMS[ABSORB_BATCH_DEV], &problem);
+    check_same_bits(resident, batch, shape.S, width);
+    for (int sample = 0; sample < samples; sample++) {
+        int s = sample * (shape.S - 1) / (samples - 1);
+        describe_case("query %d of S=%d T=%d", s, shape.S, shape.T);
+        Attention one = query_range(&problem, s, 1);
+        float *alone = run_form(&FORMS[sample % FORM_COUNT], &one);
+        check_same_bits(batch + s * width, alone, 1, width);
+        free(alone);
+    }
+    free(batch);
+    free(resident);
+    free_attention(&problem);
+}
+
+static void queries_alone_and_in_batches(void) {
+    static const struct {
+        FormatId format;
+        Shape shape;
+    } CASES[] = {
+        /* S, H, Q, R, V, K, T */
+        {Q4, {20, 16, 32, 64, 32, 512, 270}},  {F32, {40, 3, 9, 70, 17, 531, 140}},
+        {Q4_G24, {70, 20, 7, 6, 9, 50, 70}},   {Q4_G64, {6, 64, 16, 64, 16, 512, 1027}},
+        {Q8, {130, 4, 16, 64, 16, 512, 1100}}, {Q2, {600, 2, 8, 8, 16, 32, 4400}},
+        {F32, {70, 16, 16, 64, 16, 512, 100}},
+    };
+    for (int c = 0; c < (quick_run() ? 3 : COUNT_OF(CASES)); c++) {
+        describe_case("host against device batch");
+        check_queries_alone(CASES[c].format, CASES[c].shape);
+    }
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {
+        SECTION(equal_calls), SECTION(rows_alone_and_in_batches), SECTION(rows_alone_and_in_groups),
+        SECTION(tokens_alone_and_in_routed_batches), SECTION(queries_alone_and_in_batches)};
+    start_session(1);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

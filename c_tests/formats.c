@@ -1,0 +1,140 @@
+/* Every weight format through every entry point, at the edges of tiles and batches. */
+#include "support/support.h"
+
+static const int ROW_COUNTS[] = {1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130, 513};
+
+/* Products whose answers are known without the reference, which pins down the encodings. */
+static void encodings(void) {
+    enum { MAX_COLUMNS = 5 };
+    static const float X[MAX_COLUMNS] = {1, 10, 100, 1000, 10000};
+    static const struct {
+        FormatId format;
+        int I;
+        unsigned char weights[3];
+        float scales[3];
+        double y;
+    } CASES[] = {
+        {Q8, 3, {0x7F, 0xFF, 0x80}, {2}, 2 * (127 - 10 - 12800)},
+        {Q4, 3, {0x80, 0xAF}, {2}, 2 * (-8 + 0 + 700)},
+        {Q2, 5, {0xE4, 0xFC}, {2}, 2 * (-2 - 10 + 0 + 1000 - 20000)},
+        {Q4_G2, 5, {0xA9, 0x7B, 0x5C}, {4, 2, 1}, 4 * (1 + 20) + 2 * (300 - 1000) + 40000},
+    };
+    for (int c = 0; c < COUNT_OF(CASES); c++) {
+        Matrix matrix = random_matrix(CASES[c].format, CASES[c].I, 1, 0);
+        memcpy(matrix.weights, CASES[c].weights, weight_bytes(&matrix));
+        memcpy(matrix.scales, CASES[c].scales, scale_count(&matrix) * sizeof(float));
+        Layer layer = product_of(matrix);
+        float *got = run_entry(&ENTRIES[MATMUL], &layer, X, 1);
+        double *reference = reference_layer(&layer, X, 1);
+        check_close(got, &CASES[c].y, 1, 1, PRODUCT_TOLERANCE);
+        CHECK(*reference == CASES[c].y);
+        free(got);
+        free(reference);
+        free_layer(&layer);
+    }
+}
+
+static void check_uploaded(Matrix matrix) {
+    CHECK(coli_cuda_tensor_bytes(matrix.tensor) == matrix_bytes(&matrix));
+    CHECK(coli_cuda_tensor_device(matrix.tensor) == 0);
+    check_tensor_stats(0, 1, matrix_bytes(&matrix));
+    Workload workload = random_workload(product_of(matrix));
+    /* The library must have its own copy by now. */
+    memset(matrix.weights, 0, weight_bytes(&matrix));
+    check_entry(&ENTRIES[MATMUL], &workload, 3);
+    free_workload(&workload);
+    check_tensor_stats(0, 0, 0);
+}
+
+static void every_way_to_upload(void) {
+    enum { COLUMNS = 131, ROWS = 40 };
+    float x[COLUMNS] = {0};
+    float y[ROWS];
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        const Format *format = &FORMATS[f];
+        describe_case("%s by tensor_upload_g", format->name);
+        Matrix m = random_matrix(f, COLUMNS, ROWS, 0);
+        upload(&m);
+        check_uploaded(m);
+
+        describe_case("%s by matmul", format->name);
+        m = random_matrix(f, COLUMNS, ROWS, 0);
+        CHECK_OK(coli_cuda_matmul(&m.tensor, y, x, m.weights, m.scales, format->fmt, 1, m.I, m.O, 0,
+                                  format->gs));
+        check_uploaded(m);
+
+        if (format->fmt != FMT_Q4_GROUPED) {
+            describe_case("%s by tensor_upload", format->name);
+            m = random_matrix(f, COLUMNS, ROWS, 0);
+            CHECK_OK(
+                coli_cuda_tensor_upload(&m.tensor, m.weights, m.scales, format->fmt, m.I, m.O, 0));
+            check_uploaded(m);
+        }
+    }
+}
+
+static void check_batches(Kind kind, FormatId format, int I, int O, const int *rows, int count) {
+    Workload workload = random_workload(random_layer(kind, format, I, O));
+    for (int r = 0; r < count; r++) {
+        /* A quick run gives each row count to either the product or the expert. */
+        if (!quick_skips(format + r + kind, KIND_COUNT)) {
+            check_entries(&workload, rows[r], format + r / KIND_COUNT);
+        }
+    }
+    free_workload(&workload);
+}
+
+static void check_shape(FormatId format, int I, int O, const int *rows, int count) {
+    check_batches(PRODUCT, format, I, O, rows, count);
+    check_batches(EXPERT, format, I, O, rows, count);
+}
+
+static void row_counts(void) {
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        check_shape(f, 330, 72, ROW_COUNTS, COUNT_OF(ROW_COUNTS));
+        if (!quick_run()) {
+            check_shape(f, 256, 128, ROW_COUNTS, COUNT_OF(ROW_COUNTS));
+        }
+    }
+}
+
+static void tails(void) {
+    static const int COLUMNS[] = {1, 33, 130, 576, 4160};
+    static const int OUTPUTS[] = {1, 17, 160, 200};
+    static const int ROWS[] = {1, 7, 40};
+    enum { QUICK_STRIDE = 11 };
+    int turn = 0;
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        for (int i = 0; i < COUNT_OF(COLUMNS); i++) {
+            for (int o = 0; o < COUNT_OF(OUTPUTS); o++) {
+                if (!quick_skips(turn++, QUICK_STRIDE)) {
+                    check_shape(f, COLUMNS[i], OUTPUTS[o], ROWS, COUNT_OF(ROWS));
+                }
+            }
+        }
+    }
+}
+
+static void attention_weights(void) {
+    static const Shape SHAPES[] = {
+        {.S = 3, .H = 3, .Q = 19, .R = 6, .V = 21, .K = 130, .T = 20},
+        {.S = 18, .H = 4, .Q = 32, .R = 64, .V = 48, .K = 512, .T = 40},
+    };
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        for (int s = 0; s < COUNT_OF(SHAPES); s++) {
+            if (!quick_skips(f + s, COUNT_OF(SHAPES))) {
+                Attention problem = random_attention(f, SHAPES[s]);
+                check_attention(&problem);
+                free_attention(&problem);
+            }
+        }
+    }
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {SECTION(encodings), SECTION(every_way_to_upload),
+                                       SECTION(row_counts), SECTION(tails),
+                                       SECTION(attention_weights)};
+    start_session(1);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

@@ -1,0 +1,156 @@
+/* Living inside someone else's process: threads, fork, a broken stderr, old callers and exit. */
+#include <fcntl.h>
+#include <pthread.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "support/support.h"
+
+enum { WIDTH = 96, HIDDEN = 48, THREADS = 8, FIRST_MISSING_DEVICE = 100 };
+
+typedef struct {
+    pthread_t thread;
+    int index;
+    const Table *shared;
+} Worker;
+
+static int group_rows(int round) {
+    return 1 + 7 * round;
+}
+
+static int rounds(void) {
+    return quick_run() ? 1 : 6;
+}
+
+static void *work(void *argument) {
+    const Worker *worker = argument;
+    seed_random(worker->index);
+    describe_case("thread %d", worker->index);
+    CHECK(*coli_cuda_last_error() == '\0');
+    CHECK(!coli_cuda_pipe_sync(FIRST_MISSING_DEVICE + worker->index));
+    CHECK_OK(coli_cuda_init((int[]){0, 1}, 2));
+    for (int round = 0; round < rounds(); round++) {
+        FormatId format = (worker->index + round) % FORMAT_COUNT;
+        int device = (worker->index + round) % 2;
+        Workload own = random_workload(mixed_expert(format, Q4, format, WIDTH, HIDDEN, device));
+        check_entry(&ENTRIES[EXPERT_GROUP], &own, group_rows(round));
+        check_entry(&ENTRIES[PIPE_MOE], &own, 2);
+        free_workload(&own);
+
+        Routing routing = random_routing(worker->shared, 3, 4);
+        check_moe(worker->shared, &routing, HOST);
+        free_routing(&routing);
+
+        Attention problem = random_attention(format, (Shape){2, 2, 8, 8, 16, 32, 20});
+        check_attention(&problem);
+        free_attention(&problem);
+    }
+    char own_error[32];
+    snprintf(own_error, sizeof own_error, "device %d", FIRST_MISSING_DEVICE + worker->index);
+    CHECK_THAT(strstr(coli_cuda_last_error(), own_error), "%s", coli_cuda_last_error());
+    return NULL;
+}
+
+static void threads(void) {
+    Table shared = random_table((TablePlan){4, 4, WIDTH, HIDDEN, .two_devices = true});
+    Counters before = read_counters(ALL_DEVICES);
+    Worker workers[THREADS];
+    for (int t = 0; t < THREADS; t++) {
+        workers[t] = (Worker){.index = t, .shared = &shared};
+        CHECK(pthread_create(&workers[t].thread, NULL, work, &workers[t]) == 0);
+    }
+    for (int t = 0; t < THREADS; t++) {
+        pthread_join(workers[t].thread, NULL);
+    }
+    int rows = 0;
+    for (int round = 0; round < rounds(); round++) {
+        rows += THREADS * group_rows(round);
+    }
+    check_group_growth(before, THREADS * rounds(), THREADS * rounds(), rows);
+    check_tensor_stats(ALL_DEVICES, before.tensors, before.bytes);
+    free_table(&shared);
+}
+
+static void forked_child_is_refused(void) {
+    enum { CHILD_SECONDS = 10 };
+    Workload workload = random_workload(random_layer(PRODUCT, Q4, WIDTH, HIDDEN));
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(CHILD_SECONDS);
+        float y[HIDDEN];
+        bool refused = !ENTRIES[MATMUL].call(&workload.layer, y, workload.x, 1);
+        refused &= strstr(coli_cuda_last_error(), "forked") != NULL;
+        free_workload(&workload);
+        coli_cuda_shutdown();
+        _exit(refused ? EXIT_SUCCESS : EXIT_FAILURE);
+    }
+    int status = -1;
+    CHECK(child > 0 && waitpid(child, &status, 0) == child);
+    CHECK_THAT(status == 0, "the child ended with status %#x", status);
+    check_entries(&workload, 2, 0);
+    free_workload(&workload);
+}
+
+static void stderr_is_full(void) {
+    int saved = dup(STDERR_FILENO);
+    int full = open("/dev/full", O_WRONLY);
+    CHECK(full >= 0 && dup2(full, STDERR_FILENO) >= 0);
+    set_option("COLI_CUDA_LOG", "refusals");
+    CHECK_OK(reopen_devices());
+    CHECK_REFUSED(coli_cuda_pipe_sync(FIRST_MISSING_DEVICE), "not in the list");
+    set_option("COLI_CUDA_LOG", "error");
+    dup2(saved, STDERR_FILENO);
+    close(saved);
+    close(full);
+}
+
+/* The export as a program built before it gained `gs` declares it. */
+int ten_argument_matmul(ColiCudaTensor **tensor, float *y, const float *x, const void *weights,
+                        const float *scales, int fmt, int S, int I, int O,
+                        int device) __asm__("coli_cuda_matmul");
+
+static int call_old_prototype(const Layer *layer, float *y, const float *x, int S) {
+    Matrix m = layer->matrices[GATE];
+    return ten_argument_matmul(&m.tensor, y, x, NULL, NULL, m.format->fmt, S, m.I, m.O, 0);
+}
+
+static int call_with_garbage_gs(const Layer *layer, float *y, const float *x, int S) {
+    enum { GARBAGE = -559038737 };
+    Matrix m = layer->matrices[GATE];
+    return coli_cuda_matmul(&m.tensor, y, x, NULL, NULL, m.format->fmt, S, m.I, m.O, 0, GARBAGE);
+}
+
+static void ten_argument_callers(void) {
+    static const Entry CALLERS[] = {{"old prototype", PRODUCT, false, call_old_prototype},
+                                    {"garbage gs", PRODUCT, false, call_with_garbage_gs}};
+    for (FormatId format = F32; format <= Q2; format++) {
+        Workload workload = random_workload(random_layer(PRODUCT, format, WIDTH, HIDDEN));
+        for (int c = 0; c < COUNT_OF(CALLERS); c++) {
+            check_entry(&CALLERS[c], &workload, 2);
+        }
+        free_workload(&workload);
+    }
+}
+
+static Layer live_at_exit;
+
+/* Frees one tensor twice, and leaves the other two and the devices to the end of the process. */
+static void free_at_exit(void) {
+    coli_cuda_tensor_free(live_at_exit.matrices[GATE].tensor);
+    coli_cuda_tensor_free(live_at_exit.matrices[GATE].tensor);
+    describe_case("at exit");
+    if (!CHECK(coli_cuda_tensor_bytes(live_at_exit.matrices[GATE].tensor) == 0)) {
+        _exit(EXIT_FAILURE);
+    }
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {SECTION(threads), SECTION(forked_child_is_refused),
+                                       SECTION(stderr_is_full), SECTION(ten_argument_callers)};
+    /* Registered before init, so that it runs after the driver's own handlers. */
+    atexit(free_at_exit);
+    start_session(2);
+    int status = run_sections(SECTIONS, COUNT_OF(SECTIONS));
+    live_at_exit = random_layer(EXPERT, Q4, WIDTH, HIDDEN);
+    return status;
+}

@@ -1,0 +1,220 @@
+/* The settings that trade accuracy for speed: int4 activations, and two limbs. */
+#include <strings.h>
+
+#include "support/support.h"
+
+enum { WIDTH = 288, HIDDEN = 96, INT4_PEAK_CODE = 7 };
+
+/* A value this many steps or fewer from a rounding tie may round either way in f32. */
+static const double TIE_MARGIN = 5e-4;
+static const double TWO_LIMB_MIN_ERROR = 1e-6;
+static const double TWO_LIMB_MAX_ERROR = 2e-3;
+static const FormatId ONLY_Q4 = Q4;
+
+static bool saw_near_tie;
+
+static void round_to_int4(double *row, int count) {
+    double peak = 0;
+    for (int i = 0; i < count; i++) {
+        peak = fmax(peak, fabs(row[i]));
+    }
+    double step = peak / INT4_PEAK_CODE;
+    for (int i = 0; i < count && step > 0; i++) {
+        double code = rint(row[i] / step);
+        saw_near_tie |= fabs(row[i] / step - code) > 0.5 - TIE_MARGIN;
+        row[i] = code * step;
+    }
+}
+
+/* Draws a row until none of its roundings is near a tie, so the model is exact for it. */
+static void draw_clear_row(const Layer *expert, double magnitude, float *x, double *want) {
+    do {
+        saw_near_tie = false;
+        fill_random(x, expert->inputs);
+        multiply(x, expert->inputs, magnitude);
+        double *y = reference_adjusted(expert, x, 1, round_to_int4);
+        memcpy(want, y, expert->outputs * sizeof(double));
+        free(y);
+    } while (saw_near_tie);
+}
+
+/* Checks every row of a group against the model, and returns the output. */
+static float *run_rounded_group(const Table *table, const int *rows, int count) {
+    static const double MAGNITUDES[] = {1, 3, 0.01, 0, 40};
+    int total = sum_of(rows, count);
+    float *x = allocate(total * table->width, sizeof(float));
+    double *want = allocate(total * table->width, sizeof(double));
+    for (int c = 0; c < count; c++) {
+        for (int s = sum_of(rows, c); s < sum_of(rows, c + 1); s++) {
+            draw_clear_row(&table->experts[c % table->distinct],
+                           MAGNITUDES[s % COUNT_OF(MAGNITUDES)], x + s * table->width,
+                           want + s * table->width);
+        }
+    }
+    float *got = run_group(table, rows, count, x);
+    check_close(got, want, total, table->width, PRODUCT_TOLERANCE);
+    free(x);
+    free(want);
+    return got;
+}
+
+static Table q4_table(int width, int hidden) {
+    return random_table((TablePlan){MAX_GROUP, 3, width, hidden, &ONLY_Q4, 1, false});
+}
+
+static void set_int4_mode(const char *on, const char *min_rows) {
+    set_option("COLI_CUDA_TC_INT4", on);
+    set_option("COLI_CUDA_TC_MIN_ROWS", min_rows);
+}
+
+static void int4_rounds_every_row(void) {
+    static const int ROWS[] = {1, 9, 2, 70, 8, 17, 33};
+    static const int ONES[] = {1, 1, 1, 1};
+    Table table = q4_table(WIDTH, HIDDEN);
+    set_int4_mode("1", "1");
+    for (int count = 1; count <= COUNT_OF(ROWS); count += 2) {
+        free(run_rounded_group(&table, ROWS, count));
+    }
+    free(run_rounded_group(&table, ONES, COUNT_OF(ONES)));
+    set_int4_mode(NULL, NULL);
+    free_table(&table);
+}
+
+/* With every weight 1/32 and every input 1, gate and up are 1 and each output is silu(1). */
+static void int4_reaches_the_ninth_row(void) {
+    enum { SIDE = 32, S = 9, TWO_ONES = 0x99 };
+    Matrix matrix = random_matrix(Q4, SIDE, SIDE, 0);
+    memset(matrix.weights, TWO_ONES, weight_bytes(&matrix));
+    fill_with(matrix.scales, SIDE, 1.0f / SIDE);
+    upload(&matrix);
+    Layer expert = {EXPERT, {matrix, matrix, matrix}, SIDE, SIDE, 1};
+    float x[S * SIDE];
+    double want[S * SIDE];
+    for (int i = 0; i < S * SIDE; i++) {
+        x[i] = 1;
+        want[i] = 1 / (1 + exp(-1));
+    }
+    set_int4_mode("1", NULL);
+    float *got = run_entry(&ENTRIES[EXPERT_GROUP], &expert, x, S);
+    check_close(got, want, S, SIDE, PRODUCT_TOLERANCE);
+    set_int4_mode(NULL, NULL);
+    free(got);
+    free_matrix(&matrix);
+}
+
+static void int4_needs_enough_rows(void) {
+    Table table = q4_table(WIDTH, HIDDEN);
+    describe_case("the default of 8 rows");
+    set_int4_mode("1", NULL);
+    free(run_rounded_group(&table, (int[]){8, 9}, 2));
+    check_group(&table, (int[]){20, 7}, 2);
+    describe_case("a minimum of 3 rows");
+    set_int4_mode("1", "3");
+    free(run_rounded_group(&table, (int[]){3, 3}, 2));
+    check_group(&table, (int[]){2, 9}, 2);
+    describe_case("switched off");
+    set_int4_mode("0", "1");
+    check_group(&table, (int[]){9, 9}, 2);
+    set_int4_mode(NULL, NULL);
+    free_table(&table);
+}
+
+static void int4_leaves_other_calls_exact(void) {
+    static const FormatId ONE_Q8[] = {Q4, Q4, Q4, Q4, Q4, Q8};
+    static const FormatId GROUPED = Q4_G32;
+    Table tables[] = {q4_table(WIDTH + 2, HIDDEN), q4_table(WIDTH, HIDDEN + 2),
+                      random_table((TablePlan){2, 2, WIDTH, HIDDEN, ONE_Q8, 6, false}),
+                      random_table((TablePlan){2, 2, WIDTH, HIDDEN, &GROUPED, 1, false})};
+    set_int4_mode("1", "1");
+    for (int t = 0; t < COUNT_OF(tables); t++) {
+        check_group(&tables[t], (int[]){9, 9}, 2);
+        free_table(&tables[t]);
+    }
+    for (int e = 0; e < ENTRY_COUNT; e++) {
+        if (e != EXPERT_GROUP) {
+            Workload workload = random_workload(random_layer(ENTRIES[e].kind, Q4, WIDTH, HIDDEN));
+            check_entry(&ENTRIES[e], &workload, 9);
+            free_workload(&workload);
+        }
+    }
+    set_int4_mode(NULL, NULL);
+}
+
+/* The outputs of one group for each row count, with the given instruction. */
+static void run_with_instruction(const char *name, const int *rows, int count, float **outputs) {
+    describe_case("COLI_CUDA_INT4_MMA=%s", name);
+    set_option("COLI_CUDA_INT4_MMA", name);
+    CHECK_OK(reopen_devices());
+    seed_random(1);
+    Table table = q4_table(WIDTH, HIDDEN);
+    for (int r = 0; r < count; r++) {
+        outputs[r] = run_rounded_group(&table, (int[]){rows[r], rows[r]}, 2);
+    }
+    free_table(&table);
+}
+
+static void int4_instructions_agree(void) {
+    static const int ROWS[] = {1, 9, 70};
+    float *through_s8[COUNT_OF(ROWS)];
+    float *through_s4[COUNT_OF(ROWS)];
+    set_option("COLI_CUDA_INT4_MMA", "s4");
+    const char *tier = getenv("COLI_CUDA_TIER");
+    if (tier && strcasecmp(tier, "portable") == 0 && !reopen_devices()) {
+        report_skip("s4 on the portable tier", coli_cuda_last_error());
+    } else {
+        set_int4_mode("1", "1");
+        run_with_instruction("s8", ROWS, COUNT_OF(ROWS), through_s8);
+        run_with_instruction("s4", ROWS, COUNT_OF(ROWS), through_s4);
+        set_int4_mode(NULL, NULL);
+        for (int r = 0; r < COUNT_OF(ROWS); r++) {
+            describe_case("s4 against s8, two experts of %d rows", ROWS[r]);
+            check_same_bits(through_s4[r], through_s8[r], 2 * ROWS[r], WIDTH);
+            free(through_s4[r]);
+            free(through_s8[r]);
+        }
+    }
+    set_option("COLI_CUDA_INT4_MMA", NULL);
+    CHECK_OK(reopen_devices());
+}
+
+static void check_two_limbs(Kind kind, FormatId format) {
+    enum { MAX_ROWS = 130 };
+    static const int ROWS[] = {1, 4, 9, 16, 33, 65};
+    Layer layer = random_layer(kind, format, WIDTH, HIDDEN);
+    float *x = random_floats(MAX_ROWS * WIDTH);
+    double *want = reference_layer(&layer, x, MAX_ROWS);
+    float *all = run_entry(host_entry(kind), &layer, x, MAX_ROWS);
+    double error = check_close(all, want, MAX_ROWS, layer.outputs, TWO_LIMB_MAX_ERROR);
+    if (FORMATS[format].exact) {
+        CHECK_THAT(error >= TWO_LIMB_MIN_ERROR, "error %.2e is too small for two limbs", error);
+        for (int r = 0; r < COUNT_OF(ROWS); r++) {
+            if (!quick_skips(format + kind + r, 2)) {
+                float *part = run_entry(host_entry(kind), &layer, x + (r + 1) * WIDTH, ROWS[r]);
+                check_same_bits(part, all + (r + 1) * layer.outputs, ROWS[r], layer.outputs);
+                free(part);
+            }
+        }
+    }
+    free(x);
+    free(want);
+    free(all);
+    free_layer(&layer);
+}
+
+static void two_limbs(void) {
+    set_option("COLI_CUDA_LIMBS", "2");
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        check_two_limbs(PRODUCT, f);
+        check_two_limbs(EXPERT, f);
+    }
+    set_option("COLI_CUDA_LIMBS", NULL);
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {
+        SECTION(int4_rounds_every_row),   SECTION(int4_reaches_the_ninth_row),
+        SECTION(int4_needs_enough_rows),  SECTION(int4_leaves_other_calls_exact),
+        SECTION(int4_instructions_agree), SECTION(two_limbs)};
+    start_session(1);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

@@ -1,0 +1,55 @@
+/* Random attention problems, their f64 reference, and the four forms of the call. */
+#ifndef ATTENTION_H
+#define ATTENTION_H
+
+#include "matrix.h"
+
+typedef struct {
+    int S, H, Q, R, V, K, T;
+} Shape;
+
+typedef struct {
+    Shape shape;
+    float scale;
+    Matrix kv_b;
+    float *q;
+    float *latent;
+    float *rope;
+    /* The reference covers every `sample_stride`th pair of query and head, back from the last. */
+    int sample_stride;
+} Attention;
+
+/* Scores have a standard deviation of about 2, so the softmax is neither flat nor one-hot. */
+Attention random_attention(FormatId format, Shape shape);
+void free_attention(Attention *problem);
+
+/* The floats of one query in q, and in ctx. */
+size_t query_width(Shape shape);
+size_t context_width(Shape shape);
+
+/* A view of `count` queries, with the cache cut to what the last of them sees. */
+Attention query_range(const Attention *problem, int first, int count);
+
+double *reference_attention(const Attention *problem);
+
+typedef struct {
+    const char *name;
+    bool batch;
+    bool rows_on_device;
+    bool cache_on_device;
+} Form;
+
+enum { ABSORB, ABSORB_KVDEV, ABSORB_BATCH, ABSORB_BATCH_DEV, FORM_COUNT };
+
+extern const Form FORMS[FORM_COUNT];
+
+/* The bare call, on the problem's pointers as they are. */
+int call_form(const Form *form, const Attention *problem, float *ctx);
+
+/* Makes the call on placed arrays and returns ctx for the caller to free. */
+float *run_form(const Form *form, const Attention *problem);
+
+/* Checks all forms against the reference. Those for one query get the last. */
+void check_attention(const Attention *problem);
+
+#endif

@@ -1,0 +1,185 @@
+#include "support.h"
+
+Layer product_of(Matrix matrix) {
+    upload(&matrix);
+    return (Layer){PRODUCT, {matrix}, matrix.I, matrix.O, 1};
+}
+
+Layer mixed_expert(FormatId gate, FormatId up, FormatId down, int I, int O, int device) {
+    Layer layer = {.kind = EXPERT, .inputs = I, .outputs = I, .sample_stride = 1};
+    layer.matrices[GATE] = random_matrix(gate, I, O, device);
+    layer.matrices[UP] = random_matrix(up, I, O, device);
+    layer.matrices[DOWN] = random_matrix(down, O, I, device);
+    for (int m = 0; m < EXPERT_MATRICES; m++) {
+        upload(&layer.matrices[m]);
+    }
+    return layer;
+}
+
+Layer random_layer(Kind kind, FormatId format, int I, int O) {
+    if (kind == PRODUCT) {
+        return product_of(random_matrix(format, I, O, 0));
+    }
+    return mixed_expert(format, format, format, I, O, 0);
+}
+
+void free_layer(Layer *layer) {
+    for (int m = 0; m < EXPERT_MATRICES; m++) {
+        free_matrix(&layer->matrices[m]);
+    }
+}
+
+static void adjust_rows(RowAdjuster *adjust, double *values, size_t rows, int width) {
+    for (size_t s = 0; adjust && s < rows; s++) {
+        adjust(values + s * width, width);
+    }
+}
+
+double *reference_adjusted(const Layer *layer, const float *x, int rows, RowAdjuster *adjust) {
+    double *input = widen(x, rows * layer->inputs);
+    adjust_rows(adjust, input, rows, layer->inputs);
+    double *y = reference_product(&layer->matrices[GATE], input, rows, layer->sample_stride);
+    if (layer->kind == EXPERT) {
+        double *gate = y;
+        double *hidden = reference_product(&layer->matrices[UP], input, rows, 1);
+        int width = layer->matrices[UP].O;
+        for (size_t i = 0; i < (size_t)rows * width; i++) {
+            hidden[i] *= gate[i] / (1 + exp(-gate[i]));
+        }
+        adjust_rows(adjust, hidden, rows, width);
+        y = reference_product(&layer->matrices[DOWN], hidden, rows, 1);
+        free(gate);
+        free(hidden);
+    }
+    free(input);
+    return y;
+}
+
+double *reference_layer(const Layer *layer, const float *x, int rows) {
+    return reference_adjusted(layer, x, rows, NULL);
+}
+
+static int call_matmul(const Layer *layer, float *y, const float *x, int S) {
+    Matrix matrix = layer->matrices[GATE];
+    return coli_cuda_matmul(&matrix.tensor, y, x, NULL, NULL, matrix.format->fmt, S, matrix.I,
+                            matrix.O, matrix.device, matrix.format->gs);
+}
+
+static int call_pipe_gemm(const Layer *layer, float *y, const float *x, int S) {
+    return coli_cuda_pipe_gemm(layer->matrices[GATE].tensor, y, x, S);
+}
+
+static int call_expert_mlp(const Layer *layer, float *y, const float *x, int S) {
+    const Matrix *m = layer->matrices;
+    return coli_cuda_expert_mlp(m[GATE].tensor, m[UP].tensor, m[DOWN].tensor, y, x, S);
+}
+
+static int call_expert_group(const Layer *layer, float *y, const float *x, int S) {
+    const Matrix *m = layer->matrices;
+    return coli_cuda_expert_group(&m[GATE].tensor, &m[UP].tensor, &m[DOWN].tensor, &S, 1, y, x);
+}
+
+static int route_to_one(MoeFunction *moe, const Layer *layer, float *y, const float *x, int S) {
+    const Matrix *m = layer->matrices;
+    size_t tokens = S > 0 ? S : 0;
+    int *ids = allocate(tokens, sizeof(int));
+    float *weights = allocate(tokens, sizeof(float));
+    fill_with(weights, tokens, 1);
+    int result = moe(&m[GATE].tensor, &m[UP].tensor, &m[DOWN].tensor, 1, ids, weights, 1, y, x, S);
+    free(ids);
+    free(weights);
+    return result;
+}
+
+static int call_moe(const Layer *layer, float *y, const float *x, int S) {
+    return route_to_one(coli_cuda_moe, layer, y, x, S);
+}
+
+static int call_pipe_moe(const Layer *layer, float *y, const float *x, int S) {
+    return route_to_one(coli_cuda_pipe_moe, layer, y, x, S);
+}
+
+const Entry ENTRIES[ENTRY_COUNT] = {
+    [MATMUL] = {"matmul", PRODUCT, false, call_matmul},
+    [PIPE_GEMM] = {"pipe_gemm", PRODUCT, true, call_pipe_gemm},
+    [EXPERT_MLP] = {"expert_mlp", EXPERT, false, call_expert_mlp},
+    [EXPERT_GROUP] = {"expert_group", EXPERT, false, call_expert_group},
+    [MOE] = {"moe", EXPERT, false, call_moe},
+    [PIPE_MOE] = {"pipe_moe", EXPERT, true, call_pipe_moe},
+};
+
+const Entry *host_entry(Kind kind) {
+    return &ENTRIES[kind == PRODUCT ? MATMUL : EXPERT_MLP];
+}
+
+float *run_entry(const Entry *entry, const Layer *layer, const float *x, int S) {
+    const Matrix *first = &layer->matrices[GATE];
+    describe_call("%s %s I=%d O=%d S=%d", entry->name, first->format->name, first->I, first->O, S);
+    int device = entry->on_device ? first->device : HOST;
+    Placed input = place_input(device, x, S * layer->inputs);
+    Placed output = place_output(device, S * layer->outputs);
+    CHECK_OK(entry->call(layer, output.pointer, input.pointer, S));
+    float *y = collect(output);
+    release(input);
+    return y;
+}
+
+Workload workload_of(Layer layer, float *x, int pool_rows) {
+    return (Workload){layer, pool_rows, 0, x, reference_layer(&layer, x, pool_rows)};
+}
+
+Workload random_workload(Layer layer) {
+    return workload_of(layer, random_floats(POOL_ROWS * layer.inputs), POOL_ROWS);
+}
+
+void free_workload(Workload *workload) {
+    free_layer(&workload->layer);
+    free(workload->x);
+    free(workload->want);
+}
+
+/* `rows` rows of `pool`, cycling from the workload's next row. */
+static void *draw_rows(const Workload *workload, const void *pool, size_t row_bytes, size_t rows) {
+    char *drawn = allocate(rows, row_bytes);
+    for (size_t s = 0; s < rows; s++) {
+        size_t row = (workload->next_row + s) % workload->pool_rows;
+        memcpy(drawn + s * row_bytes, (const char *)pool + row * row_bytes, row_bytes);
+    }
+    return drawn;
+}
+
+void check_entry(const Entry *entry, Workload *workload, int S) {
+    const Layer *layer = &workload->layer;
+    /* Through a narrow matrix a row hangs on one sum, so enough calls are measured together. */
+    bool narrow = layer->matrices[GATE].O < MIN_MEASURED_VALUES;
+    narrow |= layer->outputs < MIN_MEASURED_VALUES;
+    size_t calls = narrow ? (MIN_MEASURED_VALUES + S - 1) / S : 1;
+    size_t rows = calls * S;
+    float *x = draw_rows(workload, workload->x, layer->inputs * sizeof(float), rows);
+    double *want = draw_rows(workload, workload->want, layer->outputs * sizeof(double), rows);
+    workload->next_row++;
+
+    float *got = run_entry(entry, layer, x, S);
+    got = realloc(got, rows * layer->outputs * sizeof(float));
+    for (size_t row = S; row < rows; row += S) {
+        float *more = run_entry(entry, layer, x + row * layer->inputs, S);
+        memcpy(got + row * layer->outputs, more, S * layer->outputs * sizeof(float));
+        free(more);
+    }
+    size_t measured_rows = narrow ? 1 : rows;
+    check_close(got, want, measured_rows, rows * layer->outputs / measured_rows, PRODUCT_TOLERANCE);
+    free(x);
+    free(want);
+    free(got);
+}
+
+void check_entries(Workload *workload, int S, int turn) {
+    bool product = workload->layer.kind == PRODUCT;
+    int first = product ? MATMUL : EXPERT_MLP;
+    int end = product ? EXPERT_MLP : ENTRY_COUNT;
+    for (int e = first; e < end; e++) {
+        if (!quick_skips(turn + e, end - first)) {
+            check_entry(&ENTRIES[e], workload, S);
+        }
+    }
+}

@@ -1,0 +1,72 @@
+/* Products and experts as maps from rows to rows, and every entry point that computes one. */
+#ifndef LAYER_H
+#define LAYER_H
+
+#include "matrix.h"
+
+typedef enum { PRODUCT, EXPERT, KIND_COUNT } Kind;
+
+/* A product has only the first of these. */
+enum { GATE, UP, DOWN, EXPERT_MATRICES };
+
+typedef struct {
+    Kind kind;
+    Matrix matrices[EXPERT_MATRICES];
+    size_t inputs;
+    size_t outputs;
+    /* A product's reference covers every `sample_stride`th output. */
+    int sample_stride;
+} Layer;
+
+/* All three return uploaded layers. For an expert, `I` is its width and `O` its hidden size. */
+Layer product_of(Matrix matrix);
+Layer mixed_expert(FormatId gate, FormatId up, FormatId down, int I, int O, int device);
+Layer random_layer(Kind kind, FormatId format, int I, int O);
+void free_layer(Layer *layer);
+
+/* `adjust`, if given, may change each row before a matrix reads it. */
+typedef void RowAdjuster(double *row, int count);
+double *reference_adjusted(const Layer *layer, const float *x, int rows, RowAdjuster *adjust);
+double *reference_layer(const Layer *layer, const float *x, int rows);
+
+typedef struct {
+    const char *name;
+    Kind kind;
+    bool on_device;
+    int (*call)(const Layer *layer, float *y, const float *x, int S);
+} Entry;
+
+enum { MATMUL, PIPE_GEMM, EXPERT_MLP, EXPERT_GROUP, MOE, PIPE_MOE, ENTRY_COUNT };
+
+extern const Entry ENTRIES[ENTRY_COUNT];
+
+/* The plain host-pointer entry point for a kind of layer. */
+const Entry *host_entry(Kind kind);
+
+/* Makes the call on placed arrays and returns its output for the caller to free. */
+float *run_entry(const Entry *entry, const Layer *layer, const float *x, int S);
+
+/* A layer, a pool of input rows and their reference. Batches of any size cycle through the pool,
+ * each from another row, so that results left over from an earlier call are wrong. */
+typedef struct {
+    Layer layer;
+    int pool_rows;
+    int next_row;
+    float *x;
+    double *want;
+} Workload;
+
+/* A prime, so that no tile size maps a row onto a copy of itself. */
+enum { POOL_ROWS = 37 };
+
+/* Both take over the layer, and the first also `x`. */
+Workload workload_of(Layer layer, float *x, int pool_rows);
+Workload random_workload(Layer layer);
+void free_workload(Workload *workload);
+
+void check_entry(const Entry *entry, Workload *workload, int S);
+
+/* Checks every entry point for the workload's kind of layer, or in a quick run one, by `turn`. */
+void check_entries(Workload *workload, int S, int turn);
+
+#endif

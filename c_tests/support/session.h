@@ -1,0 +1,38 @@
+/* The life of a test program: opening devices, running sections, and the exit status. */
+#ifndef SESSION_H
+#define SESSION_H
+
+#include <stdbool.h>
+
+enum { EXIT_SKIPPED = 77 };
+
+typedef struct {
+    const char *name;
+    void (*run)(void);
+} Section;
+
+#define SECTION(function)                                                                          \
+    { #function, function }
+
+/* Opens ordinal 0, or ordinals 0 and 1 on one GPU. Exits with EXIT_SKIPPED if there is no GPU. */
+void start_session(int device_count);
+
+/* Exits with EXIT_SKIPPED on the CPU backend. */
+void require_gpu(void);
+
+/* Shuts down and opens the same devices, which applies the settings that init reads. */
+bool reopen_devices(void);
+
+/* Runs the sections whose name contains COLI_TEST_ONLY, or all. Returns the exit status. */
+int run_sections(const Section *sections, int count);
+
+void set_option(const char *name, const char *value);
+bool on_cpu_backend(void);
+
+/* Whether COLI_TEST_QUICK is set, and whether it drops a case: it keeps every `stride`th. */
+bool quick_run(void);
+bool quick_skips(int index, int stride);
+
+double seconds_now(void);
+
+#endif

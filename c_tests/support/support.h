@@ -1,0 +1,18 @@
+/* Everything that the test programs share. */
+#ifndef SUPPORT_H
+#define SUPPORT_H
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "arrays.h"
+#include "attention.h"
+#include "check.h"
+#include "layer.h"
+#include "matrix.h"
+#include "routing.h"
+#include "session.h"
+
+#endif
