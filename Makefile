@@ -1,0 +1,80 @@
+# make             build target/release/libcoli_cuda.so
+# make run         run the example, on a GPU if there is one
+# make test        run every test that this machine can
+# make gpu-bundle  gather the GPU tests into target/gpu-tests, for a machine with only a driver
+# make header      regenerate include/coli_cuda.h
+# make lint        check formatting and lints in Rust, Go and C
+# make clean       remove what was built
+
+RELEASE := target/release
+LIBRARY := $(RELEASE)/libcoli_cuda.so
+PROGRAMS := target/c-programs
+BUNDLE := target/gpu-tests
+
+CFLAGS ?= -O3
+C_RULES := -std=c11 -D_POSIX_C_SOURCE=200809L -Wall -Wextra -Werror -pthread -Iinclude
+# Programs find the library both in the build tree and in the bundle.
+LINK := -L$(RELEASE) -lcoli_cuda -lm -Wl,-rpath,'$$ORIGIN/../lib:$$ORIGIN/../release'
+
+C_SOURCES := $(wildcard c_tests/*.c c_tests/*/*.[ch] examples/*.c)
+C_HEADERS := include/coli_cuda.h $(filter %.h,$(C_SOURCES))
+objects_of = $(patsubst %.c,target/c-objects/%.o,$(wildcard $(1)))
+SUPPORT := $(call objects_of,c_tests/support/*.c)
+TESTS := $(patsubst c_tests/%.c,$(PROGRAMS)/%,$(wildcard c_tests/*.c)) $(PROGRAMS)/large
+EXAMPLE := $(PROGRAMS)/glm_layer
+
+# Without an installed nvcc, cargo gets the one from NVIDIA's wheels.
+INSTALLED_NVCC := $(NVCC)$(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc)$(shell command -v nvcc)
+ifeq ($(INSTALLED_NVCC)$(filter none,$(COLI_CUDA_ARCHS)),)
+FETCHED_NVCC := .cuda/nvidia/cu13/bin/nvcc
+export NVCC := $(CURDIR)/$(FETCHED_NVCC)
+endif
+
+.PHONY: library run test gpu-bundle header lint clean
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+library: $(FETCHED_NVCC)
+	cargo build --release
+
+run: $(EXAMPLE)
+	$(EXAMPLE)
+
+test: $(TESTS) $(EXAMPLE)
+	@CC='$(CC)' CXX='$(CXX)' scripts/test.sh $(LIBRARY) $(EXAMPLE) $(TESTS)
+
+gpu-bundle: $(TESTS) $(EXAMPLE)
+	rm -rf $(BUNDLE)
+	install -d $(BUNDLE)/bin $(BUNDLE)/lib
+	install -s $(LIBRARY) $(BUNDLE)/lib
+	install -s $^ $(RELEASE)/coli-cuda $(BUNDLE)/bin
+	install -m 644 scripts/runner.sh $(BUNDLE)
+	install scripts/run-bundle.sh $(BUNDLE)/run
+
+header: $(FETCHED_NVCC)
+	UPDATE_HEADER=1 cargo test --release --test header
+
+lint:
+	cargo fmt --check
+	COLI_CUDA_ARCHS=none cargo clippy --all-targets -- -D warnings
+	clang-format --dry-run --Werror $(C_SOURCES)
+	cd bindings/go && unformatted=$$(gofmt -d .) && printf %s "$$unformatted" && test -z "$$unformatted"
+	cd bindings/go && go vet ./...
+
+clean:
+	cargo clean
+
+.cuda/nvidia/cu13/bin/nvcc:
+	scripts/fetch-nvcc.sh .cuda
+
+target/c-objects/%.o: %.c $(C_HEADERS)
+	@mkdir -p $(@D)
+	$(CC) $(C_RULES) $(CFLAGS) -c $< -o $@
+
+$(filter-out %/large,$(TESTS)): $(PROGRAMS)/%: target/c-objects/c_tests/%.o $(SUPPORT)
+$(PROGRAMS)/large: $(call objects_of,c_tests/large/*.c) $(SUPPORT)
+$(EXAMPLE): $(call objects_of,examples/glm_layer.c)
+
+$(TESTS) $(EXAMPLE): | library
+	@mkdir -p $(@D)
+	$(CC) -pthread $(LDFLAGS) $^ $(LINK) -o $@
