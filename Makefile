@@ -12,7 +12,7 @@ PROGRAMS := target/c-programs
 BUNDLE := target/gpu-tests
 
 CFLAGS ?= -O3
-C_RULES := -std=c11 -D_POSIX_C_SOURCE=200809L -Wall -Wextra -Werror -pthread -Iinclude
+C_RULES := -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pthread -Iinclude
 # Programs find the library both in the build tree and in the bundle.
 LINK := -L$(RELEASE) -lcoli_cuda -lm -Wl,-rpath,'$$ORIGIN/../lib:$$ORIGIN/../release'
 

@@ -73,8 +73,22 @@ static void every_way_to_upload(void) {
     }
 }
 
+/* With one input or output, weights can be zero or cancel for every row. Those are drawn again. */
+static Workload measurable_workload(Kind kind, FormatId format, int I, int O) {
+    static const double MIN_RMS_OUTPUT = 0.1;
+    while (true) {
+        Workload workload = random_workload(random_layer(kind, format, I, O));
+        int count = workload.pool_rows * workload.layer.outputs;
+        double rms = sqrt(dot(workload.want, workload.want, count) / count);
+        if ((I > 1 && O > 1) || rms >= MIN_RMS_OUTPUT) {
+            return workload;
+        }
+        free_workload(&workload);
+    }
+}
+
 static void check_batches(Kind kind, FormatId format, int I, int O, const int *rows, int count) {
-    Workload workload = random_workload(random_layer(kind, format, I, O));
+    Workload workload = measurable_workload(kind, format, I, O);
     for (int r = 0; r < count; r++) {
         /* A quick run gives each row count to either the product or the expert. */
         if (!quick_skips(format + r + kind, KIND_COUNT)) {

@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include "support.h"
 
 enum {
@@ -6,6 +8,7 @@ enum {
     POISON = 0xFF,
     /* Larger host inputs are passed where they are, because copying them would take seconds. */
     MAX_COPIED_FLOATS = 1 << 22,
+    HUGE_PAGE_BYTES = 1 << 21,
 };
 
 static _Thread_local uint64_t random_state;
@@ -16,6 +19,11 @@ void *allocate(size_t count, size_t size) {
     if (!memory) {
         failed("no host memory for %zu x %zu bytes", count, size);
         exit(EXIT_FAILURE);
+    }
+    /* Gigabytes of small pages take seconds to fault in. */
+    size_t lead = -(uintptr_t)memory % HUGE_PAGE_BYTES;
+    if (count * size > lead + HUGE_PAGE_BYTES) {
+        madvise((char *)memory + lead, count * size - lead, MADV_HUGEPAGE);
     }
     return memory;
 }

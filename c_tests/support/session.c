@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <strings.h>
 #include <time.h>
 
@@ -49,6 +50,9 @@ bool reopen_devices(void) {
 
 void start_session(int device_count) {
     setvbuf(stdout, NULL, _IOLBF, 0);
+    /* Keep freed memory: faulting in fresh pages for each large array costs more than the tests. */
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, -1);
     open_count = device_count;
     coli_cuda_set_option("COLI_CUDA_DEVICE_MAP", "0,0");
     coli_cuda_set_option("COLI_CUDA_LOG", "error");
