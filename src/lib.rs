@@ -39,3 +39,10 @@ pub use ops::moe::{Routing, moe};
 pub use runtime::{MAX_DEVICES, Runtime};
 pub use settings::{BackendKind, Config, Int4Mma, Setting, Tier};
 pub use tensor::Tensor;
+
+/// Property tests run the same cases every time, and leave no files.
+#[cfg(test)]
+fn seeded_cases() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

@@ -33,10 +33,6 @@ impl DeviceSpan<'_> {
         );
         Ok(())
     }
-
-    pub(crate) fn overlaps(&self, other: &DeviceSpan) -> bool {
-        self.address < other.address + other.bytes && other.address < self.address + self.bytes
-    }
 }
 
 /// Floats that an operation reads.
@@ -100,6 +96,15 @@ impl Input<'_> {
 }
 
 impl Output<'_> {
+    /// Refuses a device output that overlaps an input, which kernels would race on.
+    pub(crate) fn check_apart_from(&self, name: &str, input: &Input) -> Result<()> {
+        if let (Self::Device(y), Input::Device(x)) = (self, input) {
+            let apart = x.address + x.bytes <= y.address || y.address + y.bytes <= x.address;
+            ensure!(apart, "{name} and the output overlap on the device");
+        }
+        Ok(())
+    }
+
     pub(crate) fn as_input(&self) -> Input<'_> {
         match self {
             Self::Host(bytes) => Input::Host(bytes),

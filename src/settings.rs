@@ -155,7 +155,7 @@ pub enum BackendKind {
 }
 
 /// A family of kernels. All tiers read the same resident weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Tier {
     /// `dp4a` and f32 arithmetic, without tensor cores.
     Portable,

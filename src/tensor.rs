@@ -24,14 +24,9 @@ impl Reservation {
         Ok(Self { device: device.clone(), weights })
     }
 
+    /// The slices must have the lengths that the spec gives.
     pub fn fill(self, weights: &[u8], scales: &[u8]) -> Result<Tensor> {
         let spec = self.weights.spec;
-        for (name, given, needed) in [
-            ("weights", weights.len(), spec.weight_bytes()),
-            ("scales", scales.len(), spec.scale_bytes()),
-        ] {
-            ensure!(given == needed, "{name} has {given} bytes, but {spec} takes {needed}");
-        }
         self.device.lock()?.write_weights(self.weights, weights, scales)?;
         let mut stats = self.device.stats_mut();
         stats.count += 1;
@@ -71,6 +66,13 @@ impl Drop for Tensor {
 impl Device {
     /// Copies a matrix, packed as its [`Format`](crate::Format) says, to the device.
     pub fn upload(&self, spec: Spec, weights: &[u8], scales: &[f32]) -> Result<Tensor> {
-        Reservation::new(self, spec)?.fill(weights, bytemuck::cast_slice(scales))
+        let scales: &[u8] = bytemuck::cast_slice(scales);
+        for (name, given, needed) in [
+            ("weights", weights.len(), spec.weight_bytes()),
+            ("scales", scales.len(), spec.scale_bytes()),
+        ] {
+            ensure!(given == needed, "{name} has {given} bytes, but {spec} takes {needed}");
+        }
+        Reservation::new(self, spec)?.fill(weights, scales)
     }
 }

@@ -48,12 +48,8 @@ impl Table<'_> {
         }
     }
 
-    fn handles(&self, index: usize) -> [*mut ColiCudaTensor; 3] {
-        self.0.map(|handles| handles[index])
-    }
-
     fn hold(&self, index: usize) -> Result<Held> {
-        Held::new(self.handles(index))
+        Held::new(self.0.map(|handles| handles[index]))
             .map_err(|error| Error::invalid(format!("expert {index}: {error}")))
     }
 }
@@ -147,18 +143,19 @@ impl Layer {
                 held[index] = Some(table.hold(index)?);
             }
         }
-        // With nothing routed, any entry serves to give the width of the zero rows.
+        // With nothing routed, any live entry serves to give the width of the zero rows.
         if held.iter().all(Option::is_none)
-            && let Some(index) =
-                (0..count).find(|&index| !table.handles(index).contains(&std::ptr::null_mut()))
+            && let Some((index, entry)) =
+                (0..count).find_map(|index| Some((index, table.hold(index).ok()?)))
         {
-            held[index] = Some(table.hold(index)?);
+            held[index] = Some(entry);
         }
         let experts = held.iter().map(|held| held.as_ref().map(Held::expert).transpose());
         let experts = experts.collect::<Result<Vec<_>>>()?;
         let first = experts.iter().flatten().next();
-        let width =
-            first.ok_or_else(|| Error::invalid("every entry of the table is NULL"))?.width();
+        let width = first
+            .ok_or_else(|| Error::invalid("every entry of the table is NULL or stale"))?
+            .width();
         let routing = Routing { ids, weights, top_k };
         // SAFETY: the caller passes `S` rows of x and y at `place`.
         unsafe {

@@ -41,6 +41,8 @@ pub fn attention(
     ensure!(cache.tokens <= i32::MAX as usize, "T must be a 32-bit integer");
     cache.latent.check_shape("latent", cache.tokens, shape.latent)?;
     cache.rope.check_shape("rope", cache.tokens, shape.rope)?;
+    context.check_apart_from("latent", &cache.latent)?;
+    context.check_apart_from("rope", &cache.rope)?;
     let widths = (shape.heads * (shape.plain + shape.rope), shape.heads * shape.value);
     let rows = Rows::new(q, context, queries, widths)?;
 

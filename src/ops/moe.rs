@@ -85,11 +85,10 @@ impl<'a> Layer<'a> {
             routing.ids.len() == picks && routing.weights.len() == picks,
             "the routing must have {picks} ids and weights"
         );
-        let first = *table
-            .iter()
-            .flatten()
-            .next()
-            .ok_or_else(|| Error::invalid("the table has no expert"))?;
+        // Entries that no id names are not looked at, unless nothing is routed at all.
+        let routed = routing.ids.iter().filter_map(|&id| table.get(id as usize));
+        let first = routed.chain(table).flatten().next();
+        let first = *first.ok_or_else(|| Error::invalid("the table has no expert"))?;
         let mut devices = Vec::new();
         for &id in routing.ids.iter().filter(|&&id| id != SKIP) {
             ensure!((id as usize) < count, "expert id {id} is outside the table of {count}");

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use crate::backend::{Address, Backend, Cargo, LANE_BYTES, LANES, MAX_REQUEST_ROWS};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::operand::{Input, Output};
 
 /// A host call is cut into about this many chunks: the first and last overlap with nothing.
@@ -81,9 +81,7 @@ impl<'a> Rows<'a> {
     ) -> Result<Self> {
         input.check_shape("the input", count, widths.0)?;
         output.as_input().check_shape("the output", count, widths.1)?;
-        if let (Input::Device(x), Output::Device(y)) = (&input, &output) {
-            ensure!(!x.overlaps(y), "the input and the output overlap on the device");
-        }
+        output.check_apart_from("the input", &input)?;
         Ok(Self {
             input,
             output,

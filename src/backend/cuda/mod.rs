@@ -1,9 +1,175 @@
-pub(crate) struct CudaBackend;
+//! The backend for NVIDIA GPUs.
+//!
+//! - Driver objects: `driver`, `context`, `memory`, `kernels`.
+//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `copy_pool`.
+//! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`.
+//! - Launches: `engine`, `weights`, `products`, `attention`, `ceilings`, with `params`.
+
+mod attention;
+mod attention_plan;
+mod ceilings;
+mod context;
+mod copy_pool;
+mod driver;
+mod engine;
+mod free_list;
+mod heap;
+mod kernels;
+mod layout;
+mod memory;
+mod params;
+mod product_plan;
+mod products;
+mod ring;
+mod staging;
+mod weights;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use self::context::Context;
+use self::driver::Driver;
+use self::engine::Engine;
+use self::heap::Heap;
+use self::kernels::Kernels;
+use self::memory::DeviceMemory;
+use self::params::Layout;
+use super::{
+    Address, Attention, Backend, Cargo, Ceilings, Combine, DeviceInfo, MemInfo, Products, Weights,
+};
+use crate::error::{Error, Result};
+use crate::format::Spec;
+use crate::settings::Config;
+
+pub(crate) struct CudaBackend {
+    context: Arc<Context>,
+    info: DeviceInfo,
+    /// `None` once closed.
+    engine: Option<Engine>,
+    /// `None` where the platform cannot provide it. Each tensor is then an allocation of its own.
+    heap: Option<Heap>,
+    allocations: BTreeMap<Address, DeviceMemory>,
+}
+
 impl CudaBackend {
-    pub fn gpu_count() -> crate::Result<usize> {
-        Err(crate::Error::device("no NVIDIA driver: libcuda.so.1 cannot be loaded"))
+    pub fn gpu_count() -> Result<usize> {
+        Kernels::check_built()?;
+        Driver::get()?.gpu_count()
     }
-    pub fn open(_: i32, _: &crate::Config) -> crate::Result<super::cpu::CpuBackend> {
-        unreachable!()
+
+    pub fn open(gpu: i32, config: &Config) -> Result<Self> {
+        let context = Context::retain(gpu)?;
+        let _entered = context.enter()?;
+        let mut info = context.describe()?;
+        let engine = Engine::new(&context, &info, config)?;
+        info.tier = Some(engine.abilities.tier);
+        let heap = Heap::new(&context, info.total_bytes).ok();
+        Ok(Self { context, info, engine: Some(engine), heap, allocations: BTreeMap::new() })
+    }
+
+    /// Runs `work` with our context current, whatever the host has selected on this thread.
+    fn run<T>(&mut self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
+        let _entered = self.context.enter()?;
+        work(self.engine.as_mut().ok_or_else(|| Error::invalid("the device has been shut down"))?)
+    }
+}
+
+impl Backend for CudaBackend {
+    fn info(&self) -> DeviceInfo {
+        self.info.clone()
+    }
+
+    fn mem_info(&mut self) -> Result<MemInfo> {
+        let _entered = self.context.enter()?;
+        self.context.mem_info()
+    }
+
+    fn measure_ceilings(&mut self) -> Result<Option<Ceilings>> {
+        self.run(|engine| engine.measure_ceilings().map(Some))
+    }
+
+    fn close(&mut self) {
+        self.engine = None;
+    }
+
+    fn alloc(&mut self, bytes: usize) -> Result<Address> {
+        if bytes > self.info.total_bytes {
+            return Err(Error::out_of_memory(bytes));
+        }
+        let _entered = self.context.enter()?;
+        let memory = DeviceMemory::new(&self.context, bytes)?;
+        let address = memory.address;
+        self.allocations.insert(address, memory);
+        Ok(address)
+    }
+
+    fn free(&mut self, address: Address) {
+        self.allocations.remove(&address);
+    }
+
+    fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool> {
+        self.context.can_reach(address, bytes)
+    }
+
+    fn workspace(&mut self, bytes: usize) -> Result<Address> {
+        self.run(|engine| engine.workspace.at_least(bytes))
+    }
+
+    fn reserve_weights(&mut self, spec: Spec) -> Result<Weights> {
+        let bytes = Layout::of(spec).bytes();
+        let _entered = self.context.enter()?;
+        let address = match &mut self.heap {
+            Some(heap) => heap.alloc(bytes)?,
+            None => self.alloc(bytes)?,
+        };
+        Ok(Weights { spec, address })
+    }
+
+    fn write_weights(&mut self, target: Weights, weights: &[u8], scales: &[u8]) -> Result<()> {
+        self.run(|engine| engine.write_weights(target, weights, scales))
+    }
+
+    fn free_weights(&mut self, weights: Weights) {
+        match &mut self.heap {
+            Some(heap) => heap.free(weights.address, Layout::of(weights.spec).bytes()),
+            None => self.free(weights.address),
+        }
+    }
+
+    fn upload(&mut self, target: Address, source: &[u8]) -> Result<()> {
+        self.run(|engine| engine.main.send(target, source))
+    }
+
+    fn download(&mut self, source: Address, target: &mut [u8]) -> Result<()> {
+        self.run(|engine| engine.staging.download(source, target, &engine.main.stream))
+    }
+
+    fn sync(&mut self) -> Result<()> {
+        let _entered = self.context.enter()?;
+        self.context.sync()
+    }
+
+    fn stage(&mut self, lane: usize, cargo: &Cargo) -> Result<(Address, Address)> {
+        self.run(|engine| engine.staging.stage(lane, cargo, &engine.main.stream))
+    }
+
+    fn send_back(&mut self, lane: usize) -> Result<()> {
+        self.run(|engine| engine.staging.send_back(lane, &engine.main.stream))
+    }
+
+    fn collect(&mut self, lane: usize, target: &mut [u8]) -> Result<()> {
+        self.run(|engine| engine.staging.collect(lane, target, &engine.main.stream))
+    }
+
+    fn products(&mut self, request: &Products) -> Result<()> {
+        self.run(|engine| engine.products(request))
+    }
+
+    fn combine(&mut self, request: &Combine) -> Result<()> {
+        self.run(|engine| engine.combine(request))
+    }
+
+    fn attention(&mut self, request: &Attention) -> Result<()> {
+        self.run(|engine| engine.attention(request))
     }
 }

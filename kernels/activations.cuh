@@ -1,0 +1,180 @@
+// Prepares activation rows for the product kernels: gathers them, applies the SiLU gate, and rounds.
+//
+// A row is scaled by its largest magnitude to a 24-bit integer and split into three signed bytes,
+// its limbs, top limb first. Coarser precisions leave the low limbs zero. Each row has a slot, and
+// eight slots form a token group. Limbs are stored in lines of 128 columns:
+//
+//   [token group][stage][limb][8 tokens][128 bytes]
+//
+// Within a line, `SwizzledLimbs` is the 128-byte swizzle that wgmma and ldmatrix read without bank
+// conflicts, so tiled kernels copy lines to shared memory unchanged. `LaneLimbs` puts the four B
+// fragments that one lane needs for a tile side by side, for one load straight from global memory.
+// `Floats` is one plain row for each slot.
+//
+// A block takes one row and holds it in registers between finding the peak and rounding, because
+// the row may lie in host memory, where a second read would cross the bus again.
+#pragma once
+
+#include "weights.cuh"
+
+constexpr int kLimbPlaneBytes = GROUP_TOKENS * STAGE_COLS;
+constexpr int kGroupStageBytes = MAX_LIMBS * kLimbPlaneBytes;
+constexpr int kSwizzleBytes = 16;
+
+DEVICE uint64_t group_stage_offset(uint32_t group, uint32_t stage, uint32_t stages) {
+    return (uint64_t{group} * stages + stage) * kGroupStageBytes;
+}
+
+DEVICE uint64_t float_slot_offset(uint32_t slot, uint32_t stages) {
+    return uint64_t{slot} * stages * STAGE_COLS * sizeof(float);
+}
+
+// Where column `col` of a stage lies in a token's line.
+DEVICE uint32_t swizzled_position(uint32_t token, uint32_t col) {
+    return col ^ (token * kSwizzleBytes);
+}
+
+DEVICE uint32_t lane_position(uint32_t col) {
+    return col / TILE_COLS * TILE_COLS + col % 16 / 4 * 16 + col % TILE_COLS / 16 * 4;
+}
+
+DEVICE float silu(float v) { return v / (1.0f + expf(-v)); }
+
+struct SourceRow {
+    const float* input;
+    const float* gate;
+    uint32_t cols;
+    bool whole;
+
+    DEVICE SourceRow(const PrepareParams& p, uint64_t row)
+        : input(p.input + row * p.cols),
+          gate(p.gate ? p.gate + row * p.cols : nullptr),
+          cols(p.cols),
+          whole(cols % 4 == 0 && is_aligned<float4>(input) && is_aligned<float4>(gate)) {}
+
+    // Quads `col`, `col + stride`, and so on. All loads are issued before the first is used.
+    template <int Count>
+    DEVICE void read(float4 (&quads)[Count], uint32_t col, uint32_t stride) const {
+#pragma unroll
+        for (int i = 0; i < Count; ++i) {
+            quads[i] = load_quad(input, col + i * stride, cols, whole);
+        }
+        if (gate == nullptr) {
+            return;
+        }
+        float4 gates[Count];
+#pragma unroll
+        for (int i = 0; i < Count; ++i) {
+            gates[i] = load_quad(gate, col + i * stride, cols, whole);
+        }
+#pragma unroll
+        for (int i = 0; i < Count; ++i) {
+            quads[i].x *= silu(gates[i].x);
+            quads[i].y *= silu(gates[i].y);
+            quads[i].z *= silu(gates[i].z);
+            quads[i].w *= silu(gates[i].w);
+        }
+    }
+};
+
+// Magnitudes compare as integers, where NaN ranks above infinity and so is never lost.
+DEVICE uint32_t magnitude_bits(float4 v) {
+    const auto bits = [](float value) { return __float_as_uint(value) & 0x7fffffffu; };
+    return max(max(bits(v.x), bits(v.y)), max(bits(v.z), bits(v.w)));
+}
+
+DEVICE float block_peak(uint32_t thread_bits) {
+    __shared__ uint32_t warp_bits[PREPARE_MAX_THREADS / kLanes];
+    const uint32_t mine = warp_max(thread_bits);
+    if (lane_id() == 0) {
+        warp_bits[threadIdx.x / kLanes] = mine;
+    }
+    __syncthreads();
+    return __uint_as_float(warp_max(lane_id() < blockDim.x / kLanes ? warp_bits[lane_id()] : 0));
+}
+
+class LimbWriter {
+  public:
+    DEVICE LimbWriter(const PrepareParams& p, uint32_t slot, float peak) : p_(p), slot_(slot) {
+        // The reciprocal of a tiny peak would overflow, so such a row is scaled up first.
+        boost_ = peak < 0x1p-64f ? 0x1p64f : 1.0f;
+        factor_ = peak > 0.0f && isfinite(peak) ? p.peak_code / (peak * boost_) : 0.0f;
+    }
+
+    DEVICE void write(uint32_t col, float4 quad) const {
+        const uint32_t token = slot_ % GROUP_TOKENS;
+        const uint32_t within = col % STAGE_COLS;
+        const uint32_t position = p_.order == Order::SwizzledLimbs
+                                      ? swizzled_position(token, within)
+                                      : lane_position(within);
+        uint8_t* line = p_.activations + token * STAGE_COLS +
+                        group_stage_offset(slot_ / GROUP_TOKENS, col / STAGE_COLS, p_.stages);
+        const uint32_t a = limbs(quad.x);
+        const uint32_t b = limbs(quad.y);
+        const uint32_t c = limbs(quad.z);
+        const uint32_t d = limbs(quad.w);
+#pragma unroll
+        for (int limb = 0; limb < MAX_LIMBS; ++limb) {
+            const uint32_t pick = 0x40 + 0x11 * (MAX_LIMBS - 1 - limb);
+            const uint32_t word = __byte_perm(__byte_perm(a, b, pick), __byte_perm(c, d, pick), 0x5410);
+            *as<uint32_t>(line + limb * kLimbPlaneBytes + position) = word;
+        }
+    }
+
+  private:
+    // Three signed digits in the low bytes. Adding 128 to the lower two carries what each borrows.
+    DEVICE uint32_t limbs(float value) const {
+        const uint32_t code = __float2int_rn(value * boost_ * factor_);
+        return ((code << p_.code_shift) + 0x8080u) ^ 0x8080u;
+    }
+
+    const PrepareParams& p_;
+    uint32_t slot_;
+    float boost_;
+    float factor_;
+};
+
+DEVICE void prepare_row(const PrepareParams& p) {
+    constexpr int kQuads = PREPARE_THREAD_COLS / 4;
+    let_next_kernel_start();
+    const PrepareRun& run = entry_of_block(p.runs, p.run_count, blockIdx.x);
+    const uint32_t index = blockIdx.x - run.first_block;
+    const uint32_t slot = run.first_group * GROUP_TOKENS + index;
+    const uint32_t row = run.input_row + index;
+    const SourceRow source(p, p.gather ? p.gather[row] : row);
+    const uint32_t padded_cols = p.stages * STAGE_COLS;
+    const uint32_t stride = blockDim.x * 4;
+    const uint32_t round_cols = stride * kQuads;
+    await_earlier_kernels();
+
+    float4 quads[kQuads];
+    // Hands each quad of the row to `use`. With `cached`, the registers hold the whole row already.
+    const auto sweep = [&](bool cached, auto use) {
+        for (uint32_t col = threadIdx.x * 4; col < padded_cols; col += round_cols) {
+            if (!cached) {
+                source.read(quads, col, stride);
+            }
+#pragma unroll
+            for (int i = 0; i < kQuads; ++i) {
+                if (col + i * stride < padded_cols) {
+                    use(col + i * stride, quads[i]);
+                }
+            }
+        }
+    };
+
+    if (p.order == Order::Floats) {
+        float4* target = as<float4>(p.activations + float_slot_offset(slot, p.stages));
+        sweep(false, [&](uint32_t col, float4 quad) { target[col / 4] = quad; });
+        return;
+    }
+    uint32_t bits = 0;
+    sweep(false, [&](uint32_t, float4 quad) { bits = max(bits, magnitude_bits(quad)); });
+    const float peak = block_peak(bits);
+    if (threadIdx.x == 0) {
+        // The limbs of a row with NaN or infinity are zeros, and zero times this peak is NaN.
+        p.peaks[slot] = peak;
+    }
+    const LimbWriter writer(p, slot, peak);
+    sweep(padded_cols <= round_cols, [&](uint32_t col, float4 quad) { writer.write(col, quad); });
+}

@@ -1,0 +1,166 @@
+// Small helpers that every kernel uses.
+#pragma once
+
+#include <stdint.h>
+
+#include "params.h"
+
+#define DEVICE __device__ __forceinline__
+
+// Lets a kernel index its parameter block at run time without copying it to local memory.
+#if __CUDA_ARCH__ >= 700
+#define PARAMS(Type) const __grid_constant__ Type
+#else
+#define PARAMS(Type) const Type
+#endif
+
+constexpr int kLanes = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+DEVICE uint32_t lane_id() { return threadIdx.x % kLanes; }
+
+// The shuffle tells the compiler that the result is uniform across the warp.
+DEVICE uint32_t warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
+
+// MMA fragments place a lane by its quad (a row of A and C, a column of B) and its place in it.
+DEVICE uint32_t quad_id() { return lane_id() / 4; }
+DEVICE uint32_t quad_lane() { return lane_id() % 4; }
+
+__host__ __device__ constexpr uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+
+template <class T>
+DEVICE bool is_aligned(const void* pointer) {
+    return reinterpret_cast<uintptr_t>(pointer) % sizeof(T) == 0;
+}
+
+template <class T, class From>
+DEVICE const T* as(const From* pointer) {
+    return reinterpret_cast<const T*>(pointer);
+}
+
+template <class T, class From>
+DEVICE T* as(From* pointer) {
+    return reinterpret_cast<T*>(pointer);
+}
+
+// Sum and maximum over aligned runs of `Width` lanes, given to each of them.
+template <int Width = kLanes>
+DEVICE float lanes_sum(float value) {
+#pragma unroll
+    for (int offset = Width / 2; offset > 0; offset /= 2) {
+        value += __shfl_xor_sync(kAllLanes, value, offset);
+    }
+    return value;
+}
+
+template <int Width = kLanes>
+DEVICE float lanes_max(float value) {
+#pragma unroll
+    for (int offset = Width / 2; offset > 0; offset /= 2) {
+        value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, offset));
+    }
+    return value;
+}
+
+DEVICE uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(kAllLanes, value);
+#else
+    for (int offset = kLanes / 2; offset > 0; offset /= 2) {
+        value = max(value, __shfl_xor_sync(kAllLanes, value, offset));
+    }
+    return value;
+#endif
+}
+
+DEVICE float max_magnitude(float4 v) {
+    return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
+}
+
+// `sum + a . b` as one chain, so that every kernel that uses it rounds alike.
+DEVICE float add_dot(float sum, float4 a, float4 b) {
+    sum = fmaf(a.x, b.x, sum);
+    sum = fmaf(a.y, b.y, sum);
+    sum = fmaf(a.z, b.z, sum);
+    return fmaf(a.w, b.w, sum);
+}
+
+// Floats `col` to `col + 3` of a row of `cols`, with zeros past its end. `whole` promises that the
+// row is aligned and made of whole float4s.
+DEVICE float4 load_quad(const float* row, uint32_t col, uint32_t cols, bool whole) {
+    float4 quad = {};
+    if (whole) {
+        return col < cols ? *as<float4>(row + col) : quad;
+    }
+    quad.x = col + 0 < cols ? row[col + 0] : 0.0f;
+    quad.y = col + 1 < cols ? row[col + 1] : 0.0f;
+    quad.z = col + 2 < cols ? row[col + 2] : 0.0f;
+    quad.w = col + 3 < cols ? row[col + 3] : 0.0f;
+    return quad;
+}
+
+// The last of `count` entries whose `first_block` is at most `block`.
+template <class Entry>
+DEVICE const Entry& entry_of_block(const Entry* entries, uint32_t count, uint32_t block) {
+    uint32_t low = 0;
+    while (count > 1) {
+        const uint32_t half = count / 2;
+        low += entries[low + half].first_block <= block ? half : 0;
+        count -= half;
+    }
+    return entries[low];
+}
+
+// On sm_90 and later a kernel starts while the one before it still runs. Until it has called
+// `await_earlier_kernels` it may read weights and host-written tables, and touch nothing else.
+// Every launch makes that call, so that waiting for one kernel means waiting for all before it.
+DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Asks L2 for `bytes` (a multiple of 16) without holding registers. Called by a whole warp.
+DEVICE void prefetch_to_l2(const uint8_t* start, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    if (lane_id() == 0 && bytes > 0) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+    }
+#else
+    constexpr uint32_t kLineBytes = 128;
+    for (uint32_t offset = lane_id() * kLineBytes; offset < bytes; offset += kLanes * kLineBytes) {
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset));
+    }
+#endif
+}
+
+// Reads of constant data that is used once: they leave L1 to the activations.
+#if __CUDA_ARCH__ >= 700
+#define LOAD_ONCE "ld.global.nc.L1::no_allocate"
+#else
+#define LOAD_ONCE "ld.global.nc"
+#endif
+
+DEVICE uint4 load_once(const uint4* source) {
+    uint4 v;
+    asm volatile(LOAD_ONCE ".v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(source));
+    return v;
+}
+
+DEVICE uint2 load_once(const uint2* source) {
+    uint2 v;
+    asm volatile(LOAD_ONCE ".v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(source));
+    return v;
+}
+
+DEVICE uint32_t shared_address(const void* pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}

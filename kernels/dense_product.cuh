@@ -1,0 +1,83 @@
+// Products in f32 arithmetic: for f32 weights, and for group sizes that cut across MMA steps.
+#pragma once
+
+#include "dense_tile.cuh"
+#include "product.cuh"
+
+DEVICE const float* float_slot(const ProductParams& p, uint32_t slot) {
+    return as<float>(p.activations + float_slot_offset(slot, p.stages));
+}
+
+// For a few tokens, where memory binds. A warp reads `Rows` whole rows, 16 bytes a lane. The order of
+// a sum depends on neither `Rows` nor `Tokens`, so both instances give the same bits.
+template <int Rows, int Tokens, class Reader>
+DEVICE void dense_rows(const ProductParams& p, const Work& work, const Reader& reader) {
+    constexpr int kBatch = 4;
+    constexpr int kWarpCols = kLanes * 4;
+    static_assert(kWarpCols == STAGE_COLS, "activations are padded to what a warp reads at once");
+    const uint32_t first_row = (work.row_block * DENSE_ROW_WARPS + warp_id()) * Rows;
+    float totals[Rows][Tokens] = {};
+    for (uint32_t stage = 0; stage < p.stages; stage += kBatch) {
+        const uint32_t col = stage * kWarpCols + lane_id() * 4;
+        float4 weights[Rows][kBatch];
+#pragma unroll
+        for (int i = 0; i < Rows * kBatch; ++i) {
+            const uint32_t row = min(first_row + i / kBatch, p.layout.rows - 1);
+            weights[i / kBatch][i % kBatch] = reader.quad(row, col + i % kBatch * kWarpCols);
+        }
+#pragma unroll
+        for (int token = 0; token < Tokens; ++token) {
+            const float* input = float_slot(p, work.first_slot + min(token, work.tokens - 1));
+            float sums[Rows] = {};
+#pragma unroll
+            for (int i = 0; i < kBatch; ++i) {
+                const float4 x = load_quad(input, col + i * kWarpCols, p.stages * STAGE_COLS, true);
+#pragma unroll
+                for (int row = 0; row < Rows; ++row) {
+                    sums[row] = add_dot(sums[row], weights[row][i], x);
+                }
+            }
+#pragma unroll
+            for (int row = 0; row < Rows; ++row) {
+                totals[row][token] += sums[row];
+            }
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < Rows * Tokens; ++i) {
+        const uint32_t row = first_row + i / Tokens;
+        const uint32_t token = i % Tokens;
+        const float total = lanes_sum(totals[i / Tokens][i % Tokens]);
+        if (lane_id() == i && row < p.layout.rows && token < work.tokens) {
+            p.output[uint64_t{work.output_row + token} * p.layout.rows + row] = total;
+        }
+    }
+}
+
+template <int Rows, int Tokens>
+DEVICE void dense_row_product(const ProductParams& p) {
+    let_next_kernel_start();
+    const Work work(p, blockIdx.x, Tokens);
+    await_earlier_kernels();
+    with_reader(p.layout, work.weights, [&](auto reader) { dense_rows<Rows, Tokens>(p, work, reader); });
+}
+
+DEVICE void dense_tile_product(const ProductParams& p) {
+    let_next_kernel_start();
+    const Work work(p, blockIdx.x, DENSE_TILE_TOKENS);
+    const uint32_t rows = p.layout.rows;
+    DenseTile tile;
+    tile.first_row = 0;
+    tile.rows = rows;
+    tile.depth = p.layout.cols;
+    tile.first_output = work.row_block * DENSE_TILE_OUTPUTS;
+    tile.input = float_slot(p, work.first_slot);
+    tile.input_stride = p.stages * STAGE_COLS;
+    tile.tokens = work.tokens;
+    await_earlier_kernels();
+    dense_tile<false>(p.layout, work.weights, tile, [&](uint32_t token, uint32_t row, float sum) {
+        if (row < rows) {
+            p.output[uint64_t{work.output_row + token} * rows + row] = sum;
+        }
+    });
+}

@@ -1,0 +1,88 @@
+// Every kernel's entry point. The host finds them by these names, and learns which tiers a GPU can
+// run from which names its image has.
+
+#include "attend_plain.cuh"
+#include "attention_project.cuh"
+#include "ceilings.cuh"
+#include "combine.cuh"
+#include "dense_product.cuh"
+#include "repack.cuh"
+#include "stream_product.cuh"
+
+// `threads` per block, and registers for at least `blocks` of them on an SM.
+#define KERNEL(name, Params, threads, blocks, ...)                                         \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(PARAMS(Params) p) { \
+        __VA_ARGS__(p);                                                                    \
+    }
+
+#define FOR_EACH_FORMAT(DEFINE) \
+    DEFINE(q8, Q8)              \
+    DEFINE(q4, Q4)              \
+    DEFINE(q2, Q2)              \
+    DEFINE(q4g64, Q4Group64)    \
+    DEFINE(q4g32, Q4Group32)
+
+#ifndef STREAM_BLOCKS
+#define STREAM_BLOCKS 4
+#endif
+#define STREAM_KERNEL(name, ...) \
+    KERNEL(name, ProductParams, STREAM_WARPS* kLanes, STREAM_BLOCKS, stream_product<__VA_ARGS__>)
+
+KERNEL(repack_code_rows, RepackParams, FLAT_THREADS, 1, repack<repack_codes>)
+KERNEL(repack_float_rows, RepackParams, FLAT_THREADS, 1, repack<repack_floats>)
+KERNEL(repack_scale_rows, RepackParams, FLAT_THREADS, 1, repack<repack_scales>)
+KERNEL(prepare, PrepareParams, PREPARE_MAX_THREADS, 1, prepare_row)
+KERNEL(combine, CombineParams, FLAT_THREADS, 1, combine_rows)
+
+KERNEL(dense_one, ProductParams, DENSE_ROW_WARPS* kLanes, 12, dense_row_product<1, 1>)
+KERNEL(dense_few, ProductParams, DENSE_ROW_WARPS* kLanes, 4,
+       dense_row_product<DENSE_FEW_ROWS, DENSE_FEW_TOKENS>)
+KERNEL(dense_many, ProductParams, DENSE_TILE_THREADS, 2, dense_tile_product)
+
+KERNEL(fold_one, AttentionParams, FOLD_THREADS, 1, fold_single)
+KERNEL(fold_many, AttentionParams, DENSE_TILE_THREADS, 2, fold_batch)
+KERNEL(attend_any, AttentionParams, ATTEND_THREADS, 2, attend_plain)
+KERNEL(merge, AttentionParams, MERGE_THREADS, 1, merge_splits)
+KERNEL(unfold_one, AttentionParams, FOLD_THREADS, 2, unfold_single)
+KERNEL(unfold_many, AttentionParams, DENSE_TILE_THREADS, 2, unfold_batch)
+
+KERNEL(ceiling_read, CeilingParams, FLAT_THREADS, 1, read_ceiling)
+KERNEL(ceiling_portable, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<Dp4aEngine>)
+
+#define PORTABLE_KERNEL(name, Format)                                \
+    KERNEL(portable_##name, ProductParams, STREAM_WARPS* kLanes, 2, \
+           stream_product<Format, 3, Dp4aEngine>)
+FOR_EACH_FORMAT(PORTABLE_KERNEL)
+
+#if __CUDA_ARCH__ >= 750
+#define TENSOR_STREAM_KERNEL(name, Format) STREAM_KERNEL(stream_##name, Format, 3, S8Engine)
+FOR_EACH_FORMAT(TENSOR_STREAM_KERNEL)
+STREAM_KERNEL(stream_s4, Q4, 1, S4Engine)
+KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
+#endif
+
+#if __CUDA_ARCH__ >= 800
+#include "attend_mma.cuh"
+#include "mma_product.cuh"
+
+#define MMA_KERNEL(name, ...) \
+    KERNEL(name, ProductParams, MMA_WARPS* kLanes, 1, MmaProduct<__VA_ARGS__>::run)
+#define MMA_KERNELS(name, Format)                 \
+    MMA_KERNEL(mma3_##name, Format, 3, S8Engine) \
+    MMA_KERNEL(mma2_##name, Format, 2, S8Engine)
+FOR_EACH_FORMAT(MMA_KERNELS)
+MMA_KERNEL(mma1_s4, Q4, 1, S4Engine)
+
+KERNEL(attend_16, AttentionParams, ATTEND_THREADS, 1, AttendBlock<16>::run)
+KERNEL(attend_32, AttentionParams, ATTEND_THREADS, 1, AttendBlock<32>::run)
+#endif
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#include "wgmma_product.cuh"
+
+#define WGMMA_KERNELS(name, Format)                                                       \
+    KERNEL(wgmma3_##name, ProductParams, WGMMA_THREADS, 1, WgmmaProduct<Format, 3>::run) \
+    KERNEL(wgmma2_##name, ProductParams, WGMMA_THREADS, 1, WgmmaProduct<Format, 2>::run)
+FOR_EACH_FORMAT(WGMMA_KERNELS)
+KERNEL(ceiling_wgmma, CeilingParams, FLAT_THREADS, 1, wgmma_ceiling)
+#endif

@@ -1,0 +1,158 @@
+// The product for batches on `mma.sync` tensor cores, from sm_80 on.
+//
+// A block computes 256 rows by 32 tokens. Each of its eight warps takes two row tiles against all
+// four token groups, which is 96 sums a lane with three limbs. That shape reads each activation
+// fragment once for two MMAs and unpacks each weight once for twelve, and its stages fit the 99 KiB
+// of consumer cards. `cp.async` keeps all stages but one in flight.
+#pragma once
+
+#include "integer_mma.cuh"
+#include "tiled_product.cuh"
+
+// Copies a piece of a stage of at most `MaxBytes`, shared among `Threads` threads.
+template <int MaxBytes, int Threads>
+DEVICE void copy_async(uint8_t* stage, StageCopy copy, uint32_t thread) {
+    constexpr int kPieceBytes = 16;
+#pragma unroll
+    for (int first = 0; first < MaxBytes; first += Threads * kPieceBytes) {
+        const uint32_t offset = first + thread * kPieceBytes;
+        if (offset < copy.bytes) {
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+                         :
+                         : "r"(shared_address(stage + copy.offset + offset)), "l"(copy.source + offset)
+                         : "memory");
+        }
+    }
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's committed batches are unfinished.
+template <int Pending>
+DEVICE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// The four B fragments of one tile, from a swizzled limb plane, in one ldmatrix.
+DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
+    const uint32_t token = lane_id() % GROUP_TOKENS;
+    const uint32_t col = tile * TILE_COLS + lane_id() / GROUP_TOKENS * kSwizzleBytes;
+    uint4 b;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+                 : "r"(shared_address(plane + token * STAGE_COLS + swizzled_position(token, col)))
+                 : "memory");
+    return b;
+}
+
+template <class Format, int Limbs, class Engine>
+struct MmaProduct {
+    static constexpr int kRowTiles = MMA_WARPS * MMA_WARP_TILES;
+    static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
+    using Block = Stage<Format, Limbs, kRowTiles, kGroups>;
+    static constexpr int kStages = MMA_SHARED_BYTES / Block::kBytes;
+    static_assert(kStages >= 2, "one stage must load while another is read");
+
+    static DEVICE void load(const ProductParams& p, const Work& work, uint32_t stage, uint8_t* base,
+                            uint32_t warp) {
+        constexpr int kGroupThreads = MMA_WARPS * kLanes / kGroups;
+        const StageCopy group = Block::group(p, work, stage, warp * kLanes / kGroupThreads);
+        copy_async<Block::kGroupBytes, kGroupThreads>(base, group, threadIdx.x % kGroupThreads);
+#pragma unroll
+        for (int i = 0; i < MMA_WARP_TILES; ++i) {
+            const uint32_t index = warp * MMA_WARP_TILES + i;
+            copy_async<Block::kCodeBytes, kLanes>(base, Block::codes(p, work, stage, index), lane_id());
+            if constexpr (Format::kGrouped) {
+                const StageCopy scales = Block::scales(p, work, stage, index);
+                copy_async<Block::kScaleBytes, kLanes>(base, scales, lane_id());
+            }
+        }
+    }
+
+    template <int Groups>
+    static DEVICE void multiply(const ProductParams& p, uint32_t stage, const uint8_t* base,
+                                uint32_t warp,
+                                Accumulator<Format, Limbs> (&sums)[MMA_WARP_TILES][Groups]) {
+#pragma unroll
+        for (int tile = 0; tile < kStageTiles; ++tile) {
+            Fragments a[MMA_WARP_TILES];
+            float2 scales[MMA_WARP_TILES][Format::kTileScales];
+#pragma unroll
+            for (int i = 0; i < MMA_WARP_TILES; ++i) {
+                const uint32_t index = warp * MMA_WARP_TILES + i;
+                a[i] = Engine::operands(Block::read_codes(base, index, tile));
+#pragma unroll
+                for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
+                    const uint32_t stage_part = tile * Format::kTileScales + part;
+                    scales[i][part] = Block::read_scales(p, base, stage, index, stage_part);
+                }
+            }
+#pragma unroll
+            for (int group = 0; group < Groups; ++group) {
+                uint4 b[Limbs];
+#pragma unroll
+                for (int limb = 0; limb < Limbs; ++limb) {
+                    b[limb] = load_limb_fragments(base + (group * Limbs + limb) * kLimbPlaneBytes, tile);
+                }
+#pragma unroll
+                for (int i = 0; i < MMA_WARP_TILES; ++i) {
+                    sums[i][group].template add_tile<Engine>(a[i], b, scales[i]);
+                }
+            }
+        }
+    }
+
+    // Computes the block's first `Groups` token groups.
+    template <int Groups>
+    static DEVICE void compute(const ProductParams& p, const Work& work, uint8_t* shared,
+                               uint32_t warp) {
+        const uint32_t first = work.first_stage(p);
+        const uint32_t end = work.end_stage(p);
+        const auto base = [&](uint32_t stage) { return shared + stage % kStages * Block::kBytes; };
+        const auto request = [&](uint32_t stage) {
+            if (stage < end) {
+                load(p, work, stage, base(stage), warp);
+            }
+            commit_copies();
+        };
+        for (uint32_t stage = first; stage < first + kStages - 1; ++stage) {
+            request(stage);
+        }
+        Accumulator<Format, Limbs> sums[MMA_WARP_TILES][Groups];
+        uint32_t segment_end = first + p.segment_stages;
+        for (uint32_t stage = first; stage < end; ++stage) {
+            await_copies<kStages - 2>();
+            __syncthreads();
+            request(stage + kStages - 1);
+            if (stage == segment_end) {
+                segment_end += p.segment_stages;
+#pragma unroll
+                for (int i = 0; i < MMA_WARP_TILES * Groups; ++i) {
+                    sums[i / Groups][i % Groups].next_segment();
+                }
+            }
+            multiply(p, stage, base(stage), warp, sums);
+        }
+#pragma unroll
+        for (int i = 0; i < MMA_WARP_TILES; ++i) {
+            finish_row_tile<Format, kRowTiles, kGroups>(p, work, warp * MMA_WARP_TILES + i, sums[i]);
+        }
+    }
+
+    static DEVICE void run(const ProductParams& p) {
+        extern __shared__ __align__(128) uint8_t mma_shared[];
+        let_next_kernel_start();
+        const Work work(p, blockIdx.x, MMA_BLOCK_TOKENS);
+        const uint32_t warp = warp_id();
+#pragma unroll
+        for (int i = 0; i < MMA_WARP_TILES; ++i) {
+            Block::prefetch(p, work, warp * MMA_WARP_TILES + i);
+        }
+        await_earlier_kernels();
+        if (work.groups() <= kGroups / 2) {
+            compute<kGroups / 2>(p, work, mma_shared, warp);
+        } else {
+            compute<kGroups>(p, work, mma_shared, warp);
+        }
+    }
+};

@@ -1,0 +1,101 @@
+// f32-grade products on f16 tensor cores.
+//
+// A value is scaled by a power of two into the top of the f16 range and split into a high and a low
+// part, which keeps 22 bits. A product is then three MMAs: low * high, high * low, high * high.
+#pragma once
+
+#include "common.cuh"
+
+// The power of two that brings a set of values below 2^15, held as the biased exponent of their peak.
+struct HalfScale {
+    // Below this the factor would leave the f32 range. Such values just keep fewer bits.
+    static constexpr uint32_t kMinExponent = 16;
+    static constexpr uint32_t kPeakBits = 14;
+    static constexpr uint32_t kBias = 127;
+    static constexpr uint32_t kMantissaBits = 23;
+
+    uint32_t exponent = kMinExponent;
+
+    // Widens the scale, if need be, to take this magnitude.
+    DEVICE HalfScale including(float magnitude) const {
+        return {max(exponent, __float_as_uint(magnitude) >> kMantissaBits)};
+    }
+
+    DEVICE float factor() const {
+        return __uint_as_float((2 * kBias + kPeakBits - exponent) << kMantissaBits);
+    }
+
+    DEVICE float inverse() const { return __uint_as_float((exponent - kPeakBits) << kMantissaBits); }
+};
+
+DEVICE uint32_t pack_halves(float first, float second) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+    return pair;
+}
+
+DEVICE float2 unpack_halves(uint32_t pair) {
+    float2 values;
+    asm("{\n"
+        ".reg .f16 first, second;\n"
+        "mov.b32 {first, second}, %2;\n"
+        "cvt.f32.f16 %0, first;\n"
+        "cvt.f32.f16 %1, second;\n"
+        "}"
+        : "=f"(values.x), "=f"(values.y)
+        : "r"(pair));
+    return values;
+}
+
+// A lane's two neighbouring elements of an 8 x 8 matrix.
+struct __align__(8) SplitPair {
+    uint32_t high;
+    uint32_t low;
+
+    static DEVICE SplitPair of(float first, float second, float factor) {
+        first *= factor;
+        second *= factor;
+        const uint32_t high = pack_halves(first, second);
+        const float2 rounded = unpack_halves(high);
+        return {high, pack_halves(first - rounded.x, second - rounded.y)};
+    }
+
+    DEVICE SplitPair transposed() const { return {transpose(high), transpose(low)}; }
+
+    static DEVICE uint32_t transpose(uint32_t pair) {
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+        return pair;
+    }
+};
+
+DEVICE void mma_f16(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+}
+
+DEVICE void mma_f16(float (&c)[4], uint2 a, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b));
+}
+
+// c[16 x 8] += a[16 x 16] * b[16 x 8].
+DEVICE void split_mma(float (&c)[4], const SplitPair (&a)[4], SplitPair b0, SplitPair b1) {
+    const uint4 high = {a[0].high, a[1].high, a[2].high, a[3].high};
+    const uint4 low = {a[0].low, a[1].low, a[2].low, a[3].low};
+    mma_f16(c, low, b0.high, b1.high);
+    mma_f16(c, high, b0.low, b1.low);
+    mma_f16(c, high, b0.high, b1.high);
+}
+
+// c[16 x 8] += a[16 x 8] * b[8 x 8].
+DEVICE void split_mma(float (&c)[4], const SplitPair (&a)[2], SplitPair b) {
+    const uint2 high = {a[0].high, a[1].high};
+    const uint2 low = {a[0].low, a[1].low};
+    mma_f16(c, low, b.high);
+    mma_f16(c, high, b.low);
+    mma_f16(c, high, b.high);
+}

@@ -1,0 +1,180 @@
+//! Threads that help with large host copies. One core cannot keep up with the bus.
+//!
+//! The caller always copies too and never waits for a helper to wake, so the pool cannot make a
+//! copy slower by more than a piece.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Once, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+const PIECE_BYTES: usize = 64 << 10;
+/// Below this, waking helpers costs about as much as it saves.
+const MIN_SHARED_BYTES: usize = 512 << 10;
+/// How long a helper looks for more work before it sleeps. Waking takes tens of microseconds,
+/// which is as long as one copy of a transfer.
+const LINGER: Duration = Duration::from_micros(300);
+const MAX_DEFAULT_THREADS: usize = 7;
+
+/// Addresses are kept as integers: they are used only between a piece's claim and its completion,
+/// and the caller does not return before every piece is complete.
+struct Job {
+    source: usize,
+    target: usize,
+    bytes: usize,
+    claimed: AtomicUsize,
+    completed: AtomicUsize,
+}
+
+impl Job {
+    fn work(&self) {
+        loop {
+            let start = self.claimed.fetch_add(PIECE_BYTES, Ordering::Relaxed);
+            if start >= self.bytes {
+                return;
+            }
+            let bytes = PIECE_BYTES.min(self.bytes - start);
+            let (source, target) =
+                ((self.source + start) as *const u8, (self.target + start) as *mut u8);
+            // SAFETY: the piece is within both slices, which are still borrowed, and is ours alone.
+            unsafe { std::ptr::copy_nonoverlapping(source, target, bytes) };
+            self.completed.fetch_add(bytes, Ordering::Release);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Board {
+    latest: Mutex<Option<Arc<Job>>>,
+    /// Changes, under the lock of `latest`, with each job and on closing.
+    serial: AtomicUsize,
+    posted: Condvar,
+    closed: AtomicBool,
+}
+
+impl Board {
+    fn post(&self, job: Option<Arc<Job>>) {
+        let mut latest = self.latest.lock();
+        *latest = job;
+        self.serial.fetch_add(1, Ordering::Release);
+        drop(latest);
+        self.posted.notify_one();
+    }
+
+    fn help(&self) {
+        let mut seen = 0;
+        while !self.closed.load(Ordering::Acquire) {
+            let idle_since = Instant::now();
+            while self.serial.load(Ordering::Acquire) == seen && idle_since.elapsed() < LINGER {
+                std::hint::spin_loop();
+            }
+            let mut latest = self.latest.lock();
+            self.posted.wait_while(&mut latest, |_| self.serial.load(Ordering::Acquire) == seen);
+            seen = self.serial.load(Ordering::Acquire);
+            let job = latest.clone();
+            drop(latest);
+            // Each helper wakes two more, so the caller pays for one wake-up only.
+            self.posted.notify_one();
+            self.posted.notify_one();
+            if let Some(job) = job {
+                job.work();
+            }
+        }
+    }
+}
+
+pub(super) struct CopyPool {
+    threads: usize,
+    started: Once,
+    board: Arc<Board>,
+}
+
+impl CopyPool {
+    /// The pool that all devices share. `None` takes up to half of the cores, the caller's included.
+    pub fn shared(threads: Option<usize>) -> Arc<Self> {
+        static CURRENT: Mutex<Weak<CopyPool>> = Mutex::new(Weak::new());
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads =
+            threads.unwrap_or_else(|| (cores() / 2).saturating_sub(1).min(MAX_DEFAULT_THREADS));
+        let mut current = CURRENT.lock();
+        current.upgrade().filter(|pool| pool.threads == threads).unwrap_or_else(|| {
+            let pool = Arc::new(Self { threads, started: Once::new(), board: Arc::default() });
+            *current = Arc::downgrade(&pool);
+            pool
+        })
+    }
+
+    pub fn copy(&self, target: &mut [u8], source: &[u8]) {
+        if self.threads == 0 || source.len() < MIN_SHARED_BYTES {
+            return target.copy_from_slice(source);
+        }
+        assert_eq!(target.len(), source.len());
+        self.started.call_once(|| self.spawn_helpers());
+        let job = Arc::new(Job {
+            source: source.as_ptr() as usize,
+            target: target.as_mut_ptr() as usize,
+            bytes: source.len(),
+            claimed: AtomicUsize::new(0),
+            completed: AtomicUsize::new(0),
+        });
+        self.board.post(Some(job.clone()));
+        job.work();
+        let since = Instant::now();
+        while job.completed.load(Ordering::Acquire) < job.bytes {
+            // A long wait means that a helper lost its core, perhaps to us.
+            if since.elapsed() < LINGER { std::hint::spin_loop() } else { std::thread::yield_now() }
+        }
+    }
+
+    fn spawn_helpers(&self) {
+        for _ in 0..self.threads {
+            let board = self.board.clone();
+            // If the system refuses a thread, copies are only slower.
+            let _ = std::thread::Builder::new()
+                .name("coli-cuda-copy".into())
+                .spawn(move || board.help());
+        }
+    }
+}
+
+impl Drop for CopyPool {
+    fn drop(&mut self) {
+        self.board.closed.store(true, Ordering::Release);
+        self.board.post(None);
+        self.board.posted.notify_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn concurrent_copies_of_any_length_are_exact() {
+        let pool = CopyPool::shared(Some(3));
+        std::thread::scope(|scope| {
+            for seed in 1..4 {
+                let pool = &pool;
+                scope.spawn(move || {
+                    for bytes in
+                        [0, 1, MIN_SHARED_BYTES, MIN_SHARED_BYTES + 1, 50 * PIECE_BYTES - 7]
+                    {
+                        let source: Vec<u8> =
+                            (0..bytes).map(|i| (i * seed % 251) as u8 + 1).collect();
+                        let mut target = vec![0; bytes];
+                        pool.copy(&mut target, &source);
+                        assert!(target == source, "{bytes} bytes");
+                    }
+                });
+            }
+        });
+        let board = Arc::downgrade(&pool.board);
+        drop(pool);
+        let deadline = Instant::now() + Duration::from_secs(10);
+        while board.strong_count() > 0 {
+            assert!(Instant::now() < deadline, "the helpers outlived their pool");
+            std::thread::yield_now();
+        }
+    }
+}

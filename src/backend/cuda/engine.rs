@@ -1,0 +1,56 @@
+//! Everything that an open GPU needs to compute, and that shutdown releases.
+//!
+//! Scratch is allocated up front, because hosts fill the rest of the device with weights and expect
+//! to go on computing. It grows only when a single row outgrows it.
+
+use std::sync::Arc;
+
+use super::context::{Context, Stream};
+use super::copy_pool::CopyPool;
+use super::kernels::{Abilities, Kernels, Launch};
+use super::memory::DeviceMemory;
+use super::product_plan::{ACTIVATION_BYTES, MAX_ARRIVALS, PARTIAL_BYTES};
+use super::ring::Ring;
+use super::staging::Staging;
+use crate::backend::{DeviceInfo, WORKSPACE_BYTES};
+use crate::error::Result;
+use crate::settings::Config;
+
+/// What one primitive may use between its own kernels.
+pub(super) const SCRATCH_BYTES: usize = 128 << 20;
+const _: () = assert!(ACTIVATION_BYTES + PARTIAL_BYTES < SCRATCH_BYTES);
+
+pub(super) struct Engine {
+    kernels: Kernels,
+    pub abilities: Abilities,
+    /// The one stream on which all kernels run.
+    pub main: Ring,
+    pub staging: Staging,
+    pub scratch: DeviceMemory,
+    pub workspace: DeviceMemory,
+    /// Counters for split tiles, which kernels leave at zero.
+    pub arrivals: DeviceMemory,
+}
+
+impl Engine {
+    pub fn new(context: &Arc<Context>, info: &DeviceInfo, config: &Config) -> Result<Self> {
+        let kernels = Kernels::load(context, info)?;
+        let pool = CopyPool::shared(config.copy_threads);
+        let arrival_bytes = MAX_ARRIVALS * size_of::<u32>();
+        let engine = Self {
+            abilities: kernels.abilities(info, config)?,
+            kernels,
+            main: Ring::new(Stream::ordered(context)?, pool.clone())?,
+            staging: Staging::new(context, pool)?,
+            scratch: DeviceMemory::new(context, SCRATCH_BYTES)?,
+            workspace: DeviceMemory::new(context, WORKSPACE_BYTES)?,
+            arrivals: DeviceMemory::new(context, arrival_bytes)?,
+        };
+        engine.main.stream.zero(engine.arrivals.address, arrival_bytes)?;
+        Ok(engine)
+    }
+
+    pub fn launch<P>(&self, launch: Launch, params: &P) -> Result<()> {
+        self.kernels.launch(&self.main.stream, launch, params)
+    }
+}

@@ -1,0 +1,110 @@
+//! Device memory for weights, without the driver's rounding of each allocation to 2 MiB.
+//!
+//! Tensors are packed end to end in one reserved address range. Memory is mapped behind it in
+//! extents as they come into use, and returned as they empty.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::context::Context;
+use super::free_list::FreeList;
+use super::memory::{AddressSpace, Backing};
+use crate::backend::Address;
+use crate::error::{Error, Result};
+
+/// Small enough to waste little at the end of the heap, large enough to map seldom.
+const EXTENT_BYTES: usize = 16 << 20;
+/// Keeps every tile within whole cache lines.
+const ALIGNMENT: usize = 256;
+/// Addresses reserved per byte of the device. Holes between tensors cost addresses, not memory.
+const ADDRESS_SLACK: usize = 4;
+/// A larger tensor is checked against free memory first, so that a refusal is quick.
+const UNCHECKED_BYTES: usize = 8 * EXTENT_BYTES;
+
+struct Extent {
+    _backing: Backing,
+    tensors: usize,
+}
+
+pub(super) struct Heap {
+    context: Arc<Context>,
+    free: FreeList,
+    /// Declared before `space`, so that they are unmapped first.
+    extents: HashMap<usize, Extent>,
+    /// One extent that may stay mapped while empty, so that an upload after a free maps nothing.
+    spare: usize,
+    space: AddressSpace,
+}
+
+fn extents_of(start: usize, bytes: usize) -> Range<usize> {
+    start / EXTENT_BYTES..(start + bytes).div_ceil(EXTENT_BYTES)
+}
+
+impl Heap {
+    /// Fails where the driver or the platform cannot map memory into reserved addresses.
+    pub fn new(context: &Arc<Context>, device_bytes: usize) -> Result<Self> {
+        let capacity = (ADDRESS_SLACK * device_bytes).next_multiple_of(EXTENT_BYTES);
+        let mut heap = Self {
+            context: context.clone(),
+            free: FreeList::new(capacity),
+            extents: HashMap::new(),
+            spare: 0,
+            space: AddressSpace::reserve(context, capacity)?,
+        };
+        let probe = heap.alloc(1)?;
+        heap.free(probe, 1);
+        Ok(heap)
+    }
+
+    pub fn alloc(&mut self, bytes: usize) -> Result<Address> {
+        let length = bytes.next_multiple_of(ALIGNMENT);
+        if length > UNCHECKED_BYTES && length - UNCHECKED_BYTES > self.context.mem_info()?.free {
+            return Err(Error::out_of_memory(bytes));
+        }
+        let start = self.free.take(length).ok_or_else(|| Error::out_of_memory(bytes))?;
+        let needed = extents_of(start, length);
+        for index in needed.clone() {
+            if let Err(error) = self.occupy(index) {
+                self.vacate(needed.start..index);
+                self.free.give_back(start, length);
+                return Err(error);
+            }
+        }
+        Ok(self.space.start + start)
+    }
+
+    pub fn free(&mut self, address: Address, bytes: usize) {
+        let (start, length) =
+            ((address.0 - self.space.start.0) as usize, bytes.next_multiple_of(ALIGNMENT));
+        self.vacate(extents_of(start, length));
+        self.free.give_back(start, length);
+    }
+
+    fn occupy(&mut self, index: usize) -> Result<()> {
+        if let Some(extent) = self.extents.get_mut(&index) {
+            extent.tensors += 1;
+        } else {
+            let backing = self.space.back(index * EXTENT_BYTES, EXTENT_BYTES)?;
+            self.extents.insert(index, Extent { _backing: backing, tensors: 1 });
+        }
+        Ok(())
+    }
+
+    fn vacate(&mut self, indices: Range<usize>) {
+        // Backwards, so that the spare ends up being the extent that a retry needs first.
+        for index in indices.rev() {
+            self.extents.entry(index).and_modify(|extent| extent.tensors -= 1);
+            if index != self.spare && self.is_empty(index) {
+                let previous = std::mem::replace(&mut self.spare, index);
+                if self.is_empty(previous) {
+                    self.extents.remove(&previous);
+                }
+            }
+        }
+    }
+
+    fn is_empty(&self, index: usize) -> bool {
+        self.extents.get(&index).is_some_and(|extent| extent.tensors == 0)
+    }
+}

@@ -1,0 +1,298 @@
+//! The kernels of `kernels/library.cu`: their names, loading them, and launching them.
+
+use std::collections::HashMap;
+use std::ffi::CString;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{
+    CUfunction, CUfunction_attribute, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig,
+    CUmodule,
+};
+
+use super::context::{Context, Handle, Stream};
+use super::driver::{NOT_FOUND, call};
+use super::layout::Codes;
+use super::params::*;
+use crate::backend::DeviceInfo;
+use crate::error::{Error, Result, ensure};
+use crate::settings::{Config, Int4Mma, Tier};
+
+#[repr(align(64))]
+struct Aligned<T: ?Sized>(T);
+
+/// Empty in a build without nvcc.
+static IMAGE: &Aligned<[u8]> =
+    &Aligned(*include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin")));
+
+pub(super) const WARP_THREADS: u32 = 32;
+/// Code built for this architecture or a later one can start before the previous kernel ends.
+const DEPENDENT_LAUNCH_ARCH: i32 = 90;
+
+/// The numbers are limbs, except that of `Attend`, which is heads per block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Kernel {
+    RepackCodes,
+    RepackFloats,
+    RepackScales,
+    Prepare,
+    Combine,
+    DenseOne,
+    DenseFew,
+    DenseMany,
+    Portable(Codes),
+    Stream(Codes),
+    StreamS4,
+    Mma(Codes, u32),
+    MmaS4,
+    Wgmma(Codes, u32),
+    FoldOne,
+    FoldMany,
+    AttendAny,
+    Attend(u32),
+    Merge,
+    UnfoldOne,
+    UnfoldMany,
+    ReadCeiling,
+    MultiplyCeiling(Tier),
+}
+
+impl Kernel {
+    fn all() -> Vec<Self> {
+        use Kernel::*;
+        let mut all = vec![RepackCodes, RepackFloats, RepackScales, Prepare, Combine];
+        all.extend([DenseOne, DenseFew, DenseMany, StreamS4, MmaS4, ReadCeiling]);
+        all.extend([
+            FoldOne,
+            FoldMany,
+            AttendAny,
+            Attend(16),
+            Attend(32),
+            Merge,
+            UnfoldOne,
+            UnfoldMany,
+        ]);
+        all.extend([Tier::Portable, Tier::Mma, Tier::Wgmma].map(MultiplyCeiling));
+        for codes in Codes::ALL {
+            all.extend([Portable(codes), Stream(codes), Mma(codes, 2), Mma(codes, 3)]);
+            all.extend([Wgmma(codes, 2), Wgmma(codes, 3)]);
+        }
+        all
+    }
+
+    fn name(self) -> String {
+        let fixed = match self {
+            Self::Portable(codes) => return format!("portable_{codes}"),
+            Self::Stream(codes) => return format!("stream_{codes}"),
+            Self::Mma(codes, limbs) => return format!("mma{limbs}_{codes}"),
+            Self::Wgmma(codes, limbs) => return format!("wgmma{limbs}_{codes}"),
+            Self::Attend(heads) => return format!("attend_{heads}"),
+            Self::MultiplyCeiling(tier) => return format!("ceiling_{}", tier.name()),
+            Self::RepackCodes => "repack_code_rows",
+            Self::RepackFloats => "repack_float_rows",
+            Self::RepackScales => "repack_scale_rows",
+            Self::Prepare => "prepare",
+            Self::Combine => "combine",
+            Self::DenseOne => "dense_one",
+            Self::DenseFew => "dense_few",
+            Self::DenseMany => "dense_many",
+            Self::StreamS4 => "stream_s4",
+            Self::MmaS4 => "mma1_s4",
+            Self::FoldOne => "fold_one",
+            Self::FoldMany => "fold_many",
+            Self::AttendAny => "attend_any",
+            Self::Merge => "merge",
+            Self::UnfoldOne => "unfold_one",
+            Self::UnfoldMany => "unfold_many",
+            Self::ReadCeiling => "ceiling_read",
+        };
+        fixed.to_owned()
+    }
+
+    /// Threads per block, and the most dynamic shared memory that a block asks for.
+    fn resources(self) -> (u32, u32) {
+        use Kernel::*;
+        match self {
+            RepackCodes | RepackFloats | RepackScales | Combine => (FLAT_THREADS, 0),
+            ReadCeiling | MultiplyCeiling(_) => (FLAT_THREADS, 0),
+            Prepare => (PREPARE_MAX_THREADS, 0),
+            DenseOne | DenseFew => (DENSE_ROW_WARPS * WARP_THREADS, 0),
+            DenseMany | FoldMany | UnfoldMany => (DENSE_TILE_THREADS, 0),
+            Portable(_) | Stream(_) | StreamS4 => (STREAM_WARPS * WARP_THREADS, 0),
+            Mma(..) | MmaS4 => (MMA_WARPS * WARP_THREADS, MMA_SHARED_BYTES),
+            Wgmma(..) => (WGMMA_THREADS, WGMMA_SHARED_BYTES),
+            FoldOne | UnfoldOne => (FOLD_THREADS, 0),
+            AttendAny => (ATTEND_THREADS, 0),
+            Attend(heads) => (ATTEND_THREADS, heads * ATTEND_MAX_LATENT * size_of::<f32>() as u32),
+            Merge => (MERGE_THREADS, 0),
+        }
+    }
+
+    pub fn on(self, blocks: usize) -> Launch {
+        let (threads, shared_bytes) = self.resources();
+        Launch { kernel: self, blocks, threads, shared_bytes }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Launch {
+    pub kernel: Kernel,
+    pub blocks: usize,
+    pub threads: u32,
+    pub shared_bytes: u32,
+}
+
+/// What the planners may use on a device.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Abilities {
+    pub tier: Tier,
+    /// Whether the tiled `mma.sync` kernels may run. Turing has only the streaming one.
+    pub tiled_mma: bool,
+    /// Whether int4 activations use 4-bit tensor cores.
+    pub s4: bool,
+    pub multiprocessors: usize,
+}
+
+/// The kernels of the image that the driver picked for a GPU.
+pub(super) struct Kernels {
+    context: Arc<Context>,
+    module: Handle<CUmodule>,
+    functions: HashMap<Kernel, Handle<CUfunction>>,
+    dependent_launch: bool,
+}
+
+impl Kernels {
+    pub fn check_built() -> Result<()> {
+        if IMAGE.0.is_empty() {
+            return Err(Error::device(
+                "this build has no GPU kernels: it was compiled without nvcc",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Loads every kernel now, because loading one later could fail on a full device.
+    pub fn load(context: &Arc<Context>, info: &DeviceInfo) -> Result<Self> {
+        let driver = context.driver;
+        let mut module = null_mut();
+        // SAFETY: the image is a whole, aligned fatbin, and the output is a live local.
+        unsafe { call!(driver, cuModuleLoadData(&mut module, IMAGE.0.as_ptr().cast())) }.map_err(
+            |error| {
+                let ((major, minor), built) = (info.capability, env!("COLI_CUDA_BUILT_ARCHS"));
+                let what =
+                    format!("no usable kernel image for sm_{major}{minor} in a build for {built}");
+                Error::new(error.kind(), format!("{what}: {error}"))
+            },
+        )?;
+        let mut kernels = Self {
+            context: context.clone(),
+            module: Handle(module),
+            functions: HashMap::new(),
+            dependent_launch: false,
+        };
+        for kernel in Kernel::all() {
+            kernels.look_up(kernel)?;
+        }
+        let mut arch = 0;
+        let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
+        // SAFETY: the function is live, and the output is a live local.
+        unsafe {
+            call!(
+                driver,
+                cuFuncGetAttribute(&mut arch, attribute, kernels.function(Kernel::Prepare)?)
+            )
+        }?;
+        kernels.dependent_launch = arch >= DEPENDENT_LAUNCH_ARCH;
+        Ok(kernels)
+    }
+
+    fn look_up(&mut self, kernel: Kernel) -> Result<()> {
+        let driver = self.context.driver;
+        let name = CString::new(kernel.name()).unwrap_or_default();
+        let mut function = null_mut();
+        // SAFETY: the module is live, the name is a C string, and the output is a live local.
+        match unsafe { (driver.cuModuleGetFunction)(&mut function, self.module.0, name.as_ptr()) } {
+            NOT_FOUND => return Ok(()),
+            status => driver.check("cuModuleGetFunction", status)?,
+        }
+        let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function is live.
+        unsafe {
+            call!(driver, cuFuncSetAttribute(function, attribute, kernel.resources().1 as i32))
+        }?;
+        self.functions.insert(kernel, Handle(function));
+        Ok(())
+    }
+
+    fn function(&self, kernel: Kernel) -> Result<CUfunction> {
+        let found = self.functions.get(&kernel).map(|handle| handle.0);
+        found.ok_or_else(|| Error::device(format!("the kernel image lacks {}", kernel.name())))
+    }
+
+    /// The best that the image allows, unless `config` asks for less.
+    pub fn abilities(&self, info: &DeviceInfo, config: &Config) -> Result<Abilities> {
+        let has = |kernel| self.functions.contains_key(&kernel);
+        let best =
+            [Tier::Wgmma, Tier::Mma].into_iter().find(|&tier| has(Kernel::MultiplyCeiling(tier)));
+        let best = best.unwrap_or(Tier::Portable);
+        let tier = config.tier.unwrap_or(best);
+        ensure!(
+            tier <= best,
+            "{} cannot run the {} tier: its best is {}",
+            info.name,
+            tier.name(),
+            best.name()
+        );
+        let native_s4 = info.capability < (9, 0);
+        Ok(Abilities {
+            tier,
+            tiled_mma: tier >= Tier::Mma && has(Kernel::MmaS4),
+            s4: tier >= Tier::Mma
+                && config.int4_mma.map_or(native_s4, |choice| choice == Int4Mma::S4),
+            multiprocessors: info.multiprocessors,
+        })
+    }
+
+    /// Queues a kernel. `params` must be the block that `kernels/library.cu` declares for it.
+    pub fn launch<P>(&self, stream: &Stream, launch: Launch, params: &P) -> Result<()> {
+        ensure!(
+            launch.blocks <= i32::MAX as usize,
+            "the call needs more blocks than a launch allows"
+        );
+        // SAFETY: all zeros is a valid attribute: the one that is ignored.
+        let mut overlap: CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        overlap.id = CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        let config = CUlaunchConfig {
+            gridDimX: launch.blocks as u32,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: launch.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: launch.shared_bytes,
+            hStream: stream.handle.0,
+            attrs: &mut overlap,
+            numAttrs: self.dependent_launch.into(),
+        };
+        let function = self.function(launch.kernel)?;
+        let mut argument = std::ptr::from_ref(params).cast_mut().cast();
+        // SAFETY: the kernel takes one `P`, which the driver copies before it returns.
+        unsafe {
+            call!(
+                self.context.driver,
+                cuLaunchKernelEx(&config, function, &mut argument, null_mut())
+            )
+        }
+    }
+}
+
+impl Drop for Kernels {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and queued work is finished before it goes.
+        self.context.release(|driver| unsafe {
+            (driver.cuCtxSynchronize)();
+            (driver.cuModuleUnload)(self.module.0)
+        });
+    }
+}

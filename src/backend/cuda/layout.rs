@@ -1,0 +1,128 @@
+//! Sizes of the resident weight layout, which `kernels/weights.cuh` describes.
+
+use std::fmt;
+
+use super::params::{Layout, MAX_SEGMENTS, STAGE_COLS, TILE_COLS, TILE_ROWS};
+use crate::format::{Format, Spec};
+
+/// Columns in one MMA step: the smallest group that integer kernels can scale.
+const STEP_COLS: u32 = 32;
+/// A shorter segment would leave its warp more to set up than to do.
+const MIN_SEGMENT_STAGES: u32 = 4;
+
+/// The integer formats as the kernels know them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Codes {
+    Q8,
+    Q4,
+    Q2,
+    /// Any power of two from 64 on.
+    Q4Group64,
+    Q4Group32,
+}
+
+impl Codes {
+    pub const ALL: [Self; 5] = [Self::Q8, Self::Q4, Self::Q2, Self::Q4Group64, Self::Q4Group32];
+}
+
+impl fmt::Display for Codes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["q8", "q4", "q2", "q4g64", "q4g32"][*self as usize])
+    }
+}
+
+impl Layout {
+    pub fn of(spec: Spec) -> Self {
+        let (rows, cols) = (spec.rows() as u32, spec.cols() as u32);
+        let group_cols = match spec.format() {
+            Format::Q4Grouped { group } => group.min(spec.cols()) as u32,
+            _ => cols,
+        };
+        let mut layout = Self {
+            scales_offset: 0,
+            rows,
+            cols,
+            bits: spec.format().bits() as u32,
+            col_tiles: cols.div_ceil(TILE_COLS),
+            group_cols,
+            groups: spec.scales_per_row() as u32,
+        };
+        layout.scales_offset = layout.weight_bytes(spec.rows()) as u64;
+        layout
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.groups == 0
+    }
+
+    /// Resident bytes of the weights of `rows` rows.
+    pub fn weight_bytes(&self, rows: usize) -> usize {
+        if self.is_float() {
+            return rows * (self.cols as usize).next_multiple_of(4) * size_of::<f32>();
+        }
+        let row_bytes = self.col_tiles as usize * (TILE_COLS * self.bits / 8) as usize;
+        rows.next_multiple_of(TILE_ROWS as usize) * row_bytes
+    }
+
+    /// Resident bytes of the scales of `rows` rows.
+    pub fn scale_bytes(&self, rows: usize) -> usize {
+        rows.next_multiple_of(TILE_ROWS as usize) * self.groups as usize * size_of::<f32>()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.scales_offset as usize + self.scale_bytes(self.rows as usize)
+    }
+
+    /// `None` if only the f32 kernels can read this matrix.
+    pub fn codes(&self) -> Option<Codes> {
+        match (self.bits, self.groups, self.group_cols) {
+            (8, 1, _) => Some(Codes::Q8),
+            (4, 1, _) => Some(Codes::Q4),
+            (2, 1, _) => Some(Codes::Q2),
+            (4, _, STEP_COLS) => Some(Codes::Q4Group32),
+            (4, _, TILE_COLS..) if self.group_cols.is_power_of_two() => Some(Codes::Q4Group64),
+            _ => None,
+        }
+    }
+
+    pub fn stages(&self) -> u32 {
+        self.cols.div_ceil(STAGE_COLS)
+    }
+
+    /// Depends on the row's length alone, because segments fix the order of grouped sums.
+    pub fn segment_stages(&self) -> u32 {
+        self.stages().div_ceil(MAX_SEGMENTS).max(MIN_SEGMENT_STAGES)
+    }
+
+    pub fn segments(&self) -> u32 {
+        self.stages().div_ceil(self.segment_stages())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn grouped(group: usize, cols: usize) -> Layout {
+        Layout::of(Spec::new(Format::Q4Grouped { group }, cols, 16).unwrap())
+    }
+
+    #[test]
+    fn model_shapes_have_no_padding() {
+        for format in
+            [Format::F32, Format::Q8, Format::Q4, Format::Q2, Format::Q4Grouped { group: 64 }]
+        {
+            for (cols, rows) in [(6144, 2048), (576, 1536), (2880, 2880), (512, 28672)] {
+                let spec = Spec::new(format, cols, rows).unwrap();
+                assert_eq!(Layout::of(spec).bytes(), spec.bytes(), "{spec}");
+            }
+        }
+    }
+
+    #[test]
+    fn only_groups_of_whole_steps_reach_the_integer_kernels() {
+        let codes = [1, 16, 32, 64, 96, 256, 1000, 5000].map(|group| grouped(group, 1000).codes());
+        let (g32, g64, row) = (Some(Codes::Q4Group32), Some(Codes::Q4Group64), Some(Codes::Q4));
+        assert_eq!(codes, [None, None, g32, g64, None, g64, row, row]);
+    }
+}

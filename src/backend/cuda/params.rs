@@ -1,0 +1,249 @@
+//! The constants and parameter blocks that the host shares with the kernels.
+//!
+//! `build.rs` turns this file into the kernels' `params.h`, so the two sides cannot drift. The
+//! pointers are device addresses, which the host never follows.
+
+/// Weight rows in a tile: the M of one MMA.
+pub const TILE_ROWS: u32 = 16;
+/// Weight columns in a tile: two MMA steps.
+pub const TILE_COLS: u32 = 64;
+/// Columns in a pipeline stage. Prepared activations are padded with zeros to a multiple of it.
+pub const STAGE_COLS: u32 = 128;
+/// Activation rows in a token group: the N of one MMA.
+pub const GROUP_TOKENS: u32 = 8;
+/// Bytes that prepared activations keep for each value, whatever the precision.
+pub const MAX_LIMBS: u32 = 3;
+/// Jobs in one launch: gate and up of a whole group.
+pub const MAX_JOBS: usize = 128;
+/// A row's columns are summed in at most this many segments.
+pub const MAX_SEGMENTS: u32 = 8;
+/// Segments that one block takes when a tile's columns are split over blocks.
+pub const SPLIT_SEGMENTS: u32 = 2;
+
+/// Floats that a thread of the prepare kernel keeps in registers.
+pub const PREPARE_THREAD_COLS: u32 = 16;
+pub const PREPARE_MAX_THREADS: u32 = 1024;
+
+pub const STREAM_WARPS: u32 = 8;
+
+pub const MMA_WARPS: u32 = 8;
+pub const MMA_WARP_TILES: u32 = 2;
+pub const MMA_BLOCK_TOKENS: u32 = 32;
+/// Within the 99 KiB of consumer cards.
+pub const MMA_SHARED_BYTES: u32 = 96 * 1024;
+
+/// Warps that multiply, one row tile each. A further warpgroup feeds them.
+pub const WGMMA_WARPS: u32 = 12;
+pub const WGMMA_THREADS: u32 = 512;
+pub const WGMMA_BLOCK_TOKENS: u32 = 64;
+pub const WGMMA_SHARED_BYTES: u32 = 224 * 1024;
+
+pub const DENSE_ROW_WARPS: u32 = 4;
+/// Weight rows per warp, and tokens per block, of the dense kernel for a few tokens.
+pub const DENSE_FEW_ROWS: u32 = 2;
+pub const DENSE_FEW_TOKENS: u32 = 4;
+pub const DENSE_TILE_THREADS: u32 = 256;
+pub const DENSE_TILE_OUTPUTS: u32 = 128;
+pub const DENSE_TILE_TOKENS: u32 = 64;
+
+/// Threads, and outputs per block, of the two kernels that fold and unfold one query.
+pub const FOLD_THREADS: u32 = 512;
+pub const FOLD_BLOCK_OUTPUTS: u32 = 256;
+pub const UNFOLD_BLOCK_OUTPUTS: u32 = 32;
+
+pub const ATTEND_THREADS: u32 = 256;
+/// The widest caches that the tensor-core attention kernel takes.
+pub const ATTEND_MAX_LATENT: u32 = 512;
+pub const ATTEND_MAX_ROPE: u32 = 64;
+/// Heads per block of the attention kernel without tensor cores.
+pub const ATTEND_PLAIN_HEADS: u32 = 8;
+/// A query's share of a window is cut into at most this many splits...
+pub const MAX_SPLITS: u32 = 64;
+/// ...of at least this many tokens.
+pub const MIN_SPLIT_TOKENS: u32 = 128;
+pub const MERGE_THREADS: u32 = 128;
+
+/// Threads per block of the simple one-thread-per-value kernels.
+pub const FLAT_THREADS: u32 = 256;
+/// Instructions that each warp of a ceiling kernel issues per round.
+pub const CEILING_STEPS: u32 = 8;
+
+/// The row of a [`CombineTerm`] that adds nothing.
+pub const NO_ROW: u32 = 0xffff_ffff;
+
+/// The shape of a resident matrix. `kernels/weights.cuh` describes the layout.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Layout {
+    /// Bytes from the first weight to the first scale.
+    pub scales_offset: u64,
+    pub rows: u32,
+    pub cols: u32,
+    pub bits: u32,
+    /// Tiles that cover a row.
+    pub col_tiles: u32,
+    /// Columns that share a scale.
+    pub group_cols: u32,
+    /// Scales per row.
+    pub groups: u32,
+}
+
+#[repr(C)]
+pub struct RepackParams {
+    pub layout: Layout,
+    /// Rows from `first_row` on, as the caller packs them.
+    pub source: *const u8,
+    pub weights: *mut u8,
+    /// A multiple of `TILE_ROWS`.
+    pub first_row: u32,
+    /// 32-bit words to write.
+    pub words: u64,
+}
+
+/// Where prepared activations go. `kernels/activations.cuh` describes the orders.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    Floats,
+    LaneLimbs,
+    SwizzledLimbs,
+}
+
+/// Consecutive input rows that go to consecutive slots.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PrepareRun {
+    pub first_block: u16,
+    pub input_row: u16,
+    pub first_group: u16,
+}
+
+#[repr(C)]
+pub struct PrepareParams {
+    pub input: *const f32,
+    /// NULL, or rows whose SiLU multiplies the input.
+    pub gate: *const f32,
+    /// NULL, or the input row behind each row number.
+    pub gather: *const u32,
+    pub activations: *mut u8,
+    /// Each slot's largest magnitude.
+    pub peaks: *mut f32,
+    pub cols: u32,
+    pub stages: u32,
+    pub order: Order,
+    /// The integer that a row's peak becomes...
+    pub peak_code: f32,
+    /// ...and the shift that brings it to the top limb.
+    pub code_shift: u32,
+    pub run_count: u32,
+    pub runs: [PrepareRun; MAX_JOBS],
+}
+
+/// One matrix times the slots from token group `first_group` on.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ProductJob {
+    pub weights: *const u8,
+    /// Token blocks in all earlier jobs.
+    pub first_block: u16,
+    pub first_group: u16,
+    pub output_row: u16,
+    pub tokens: u16,
+}
+
+#[repr(C)]
+pub struct ProductParams {
+    pub layout: Layout,
+    pub activations: *const u8,
+    pub peaks: *const f32,
+    pub output: *mut f32,
+    /// Where the blocks of a split tile meet, and a zeroed count for each of its warps.
+    pub partials: *mut u64,
+    pub arrivals: *mut u32,
+    /// Turns a sum of top limbs into a sum of `weight * x / peak`.
+    pub unit: f32,
+    /// Column `c` has scale number `c >> group_shift`.
+    pub group_shift: u32,
+    pub stages: u32,
+    pub segment_stages: u32,
+    /// Warps that share a row tile in the streaming kernel: a power of two.
+    pub segment_warps: u32,
+    /// Blocks that share a tile.
+    pub splits: u32,
+    pub row_blocks: u32,
+    /// Blocks of work in all jobs.
+    pub blocks: u32,
+    /// How far ahead of its loads a row tile's reader asks L2 for weights.
+    pub prefetch_bytes: u32,
+    pub job_count: u32,
+    pub jobs: [ProductJob; MAX_JOBS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CombineTerm {
+    pub row: u32,
+    pub weight: f32,
+}
+
+#[repr(C)]
+pub struct CombineParams {
+    pub terms: *const CombineTerm,
+    pub input: *const f32,
+    pub output: *mut f32,
+    pub terms_per_row: u32,
+    pub width: u32,
+}
+
+/// A running softmax for each query and head: `mixed / total` is the attention's result so far.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct SoftmaxState {
+    /// Rows of `padded_latent` floats.
+    pub mixed: *mut f32,
+    /// For each row, the largest score in bits and the total of `2^(score - largest)`.
+    pub stats: *mut f32,
+}
+
+/// For all five steps of attention. `kernels/attention_state.cuh` describes them.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct AttentionParams {
+    pub layout: Layout,
+    pub weights: *const u8,
+    pub q: *const f32,
+    pub context: *mut f32,
+    /// For each query and head, `padded_latent` and then `padded_rope` floats.
+    pub folded: *mut f32,
+    pub state: SoftmaxState,
+    /// `splits` rows for each row of `state`.
+    pub pieces: SoftmaxState,
+    /// The current window of the cache.
+    pub latent_cache: *const f32,
+    pub rope_cache: *const f32,
+    pub queries: u32,
+    pub heads: u32,
+    pub plain: u32,
+    pub rope: u32,
+    pub value: u32,
+    pub latent: u32,
+    /// Rounded up to whole `float4`s.
+    pub padded_latent: u32,
+    pub padded_rope: u32,
+    /// The caller's scale times log2(e).
+    pub scale: f32,
+    /// The first query's last token, counted from the window's start, plus one. May be negative.
+    pub first_visible: i32,
+    pub window_tokens: u32,
+    /// Whether `state` holds earlier windows.
+    pub resume: u32,
+    /// Blocks that share a query's window, or 0 if one block merges its splits as it goes.
+    pub splits: u32,
+}
+
+#[repr(C)]
+pub struct CeilingParams {
+    pub memory: *mut u8,
+    /// 16-byte words to read, or rounds of instructions to issue.
+    pub count: u64,
+}

@@ -1,0 +1,343 @@
+//! Chooses kernels and grids for products. Pure functions of shape and device.
+
+use super::kernels::{Abilities, Kernel, Launch, WARP_THREADS};
+use super::params::*;
+use crate::backend::{Job, Precision};
+use crate::settings::Tier;
+
+/// Scratch for the prepared activations of a pass, unless a single token group needs more.
+pub(super) const ACTIVATION_BYTES: usize = 92 << 20;
+/// Scratch for the sums of split tiles.
+pub(super) const PARTIAL_BYTES: usize = 35 << 20;
+
+/// Longer jobs are cut, so that the activations of the blocks that run together stay in L2.
+const MAX_JOB_TOKENS: usize = 512;
+/// Up to here, reading activations through L1 beats staging them in shared memory.
+const MAX_STREAM_TOKENS: usize = 4;
+/// Up to here an f32 product is bound by memory, and keeps the bits of a single row.
+const MAX_DENSE_FEW_TOKENS: usize = 16;
+/// Longer rows could overflow the tiled kernels' 32-bit sums.
+const MAX_TILED_COLS: u32 = (1 << 17) - 1;
+/// What starting and finishing a tile costs, whole or split, in the time of one stage.
+const TILE_OVERHEAD: usize = 2;
+const SPLIT_OVERHEAD: usize = 6;
+/// The sums of one row tile and token group.
+const PARTIAL_UNIT_BYTES: usize = (TILE_ROWS * GROUP_TOKENS) as usize * size_of::<u64>();
+/// Each row tile of a split launch needs a counter, and at least two units of sums.
+pub(super) const MAX_ARRIVALS: usize = PARTIAL_BYTES / (2 * PARTIAL_UNIT_BYTES);
+
+/// One `prepare` launch and the products that read what it wrote.
+pub(super) struct Pass {
+    pub order: Order,
+    pub runs: Vec<PrepareRun>,
+    /// Rows to prepare, and the token groups that they take.
+    pub rows: usize,
+    pub groups: usize,
+    pub products: Vec<Product>,
+}
+
+/// One product launch: the jobs of a pass that share a format.
+pub(super) struct Product {
+    pub kernel: Kernel,
+    pub layout: Layout,
+    pub jobs: Vec<ProductJob>,
+    token_blocks: usize,
+}
+
+/// How a product's work is laid over blocks.
+#[derive(Debug, PartialEq)]
+pub(super) struct Grid {
+    pub launch: Launch,
+    pub row_blocks: usize,
+    pub splits: usize,
+    pub blocks: usize,
+}
+
+/// Bytes of one token group's prepared activations.
+pub(super) fn group_bytes(order: Order, layout: &Layout) -> usize {
+    let value_bytes = if order == Order::Floats { size_of::<f32>() } else { MAX_LIMBS as usize };
+    layout.stages() as usize * (STAGE_COLS * GROUP_TOKENS) as usize * value_bytes
+}
+
+pub(super) fn segment_warps(layout: &Layout) -> u32 {
+    layout.segments().next_power_of_two()
+}
+
+/// The weight rows and the tokens that one block of a product kernel computes.
+fn block_shape(kernel: Kernel, layout: &Layout) -> (usize, usize) {
+    let (rows, tokens) = match kernel {
+        Kernel::DenseOne => (DENSE_ROW_WARPS, 1),
+        Kernel::DenseFew => (DENSE_ROW_WARPS * DENSE_FEW_ROWS, DENSE_FEW_TOKENS),
+        Kernel::DenseMany => (DENSE_TILE_OUTPUTS, DENSE_TILE_TOKENS),
+        Kernel::Mma(..) | Kernel::MmaS4 => {
+            (MMA_WARPS * MMA_WARP_TILES * TILE_ROWS, MMA_BLOCK_TOKENS)
+        }
+        Kernel::Wgmma(..) => (WGMMA_WARPS * TILE_ROWS, WGMMA_BLOCK_TOKENS),
+        _ => (STREAM_WARPS / segment_warps(layout) * TILE_ROWS, GROUP_TOKENS),
+    };
+    (rows as usize, tokens as usize)
+}
+
+/// Splits the jobs into passes. There is one unless integer and f32 kernels mix or scratch runs out.
+pub(super) fn plan(jobs: &[Job], precision: Precision, abilities: &Abilities) -> Vec<Pass> {
+    let most_tokens = jobs.iter().map(|job| job.rows).max().unwrap_or(0);
+    let mut planner =
+        Planner { precision, abilities, most_tokens, passes: Vec::new(), sources: Vec::new() };
+    for integer in [true, false] {
+        for job in jobs {
+            let layout = Layout::of(job.weights.spec);
+            if layout.codes().is_some() == integer {
+                planner.add(job, layout);
+            }
+        }
+    }
+    planner.passes
+}
+
+struct Planner<'a> {
+    precision: Precision,
+    abilities: &'a Abilities,
+    most_tokens: usize,
+    passes: Vec<Pass>,
+    /// The first input row and the length of each run of the last pass.
+    sources: Vec<(usize, usize)>,
+}
+
+impl Planner<'_> {
+    /// Integer kernels all give the same bits, so the largest job picks one for the whole request.
+    fn choose(&self, job: &Job, layout: &Layout) -> (Order, Kernel) {
+        let Some(codes) = layout.codes() else {
+            let kernel = match job.rows {
+                _ if self.most_tokens == 1 => Kernel::DenseOne,
+                ..=MAX_DENSE_FEW_TOKENS => Kernel::DenseFew,
+                _ => Kernel::DenseMany,
+            };
+            return (Order::Floats, kernel);
+        };
+        let Abilities { tier, tiled_mma, s4, .. } = *self.abilities;
+        let s4 = s4 && self.precision == Precision::Int4;
+        let limbs = if self.precision == Precision::ThreeLimbs { 3 } else { 2 };
+        let tiled =
+            tiled_mma && self.most_tokens > MAX_STREAM_TOKENS && layout.cols <= MAX_TILED_COLS;
+        match (tiled, tier) {
+            (true, _) if s4 => (Order::SwizzledLimbs, Kernel::MmaS4),
+            (true, Tier::Wgmma) => (Order::SwizzledLimbs, Kernel::Wgmma(codes, limbs)),
+            (true, _) => (Order::SwizzledLimbs, Kernel::Mma(codes, limbs)),
+            (false, _) if s4 => (Order::LaneLimbs, Kernel::StreamS4),
+            (false, Tier::Portable) => (Order::LaneLimbs, Kernel::Portable(codes)),
+            (false, _) => (Order::LaneLimbs, Kernel::Stream(codes)),
+        }
+    }
+
+    fn add(&mut self, job: &Job, layout: Layout) {
+        let (order, kernel) = self.choose(job, &layout);
+        let max_groups = (ACTIVATION_BYTES / group_bytes(order, &layout)).max(1);
+        let piece_tokens = MAX_JOB_TOKENS.min(max_groups * GROUP_TOKENS as usize);
+        for start in (0..job.rows).step_by(piece_tokens) {
+            let tokens = piece_tokens.min(job.rows - start);
+            let first_group = self.prepare(order, (job.input_row + start, tokens), max_groups);
+            let products = &mut self.passes.last_mut().expect("`prepare` opens a pass").products;
+            let known =
+                products.iter().position(|known| (known.kernel, known.layout) == (kernel, layout));
+            let index = known.unwrap_or_else(|| {
+                products.push(Product { kernel, layout, jobs: Vec::new(), token_blocks: 0 });
+                products.len() - 1
+            });
+            let product = &mut products[index];
+            product.jobs.push(ProductJob {
+                weights: job.weights.address.as_ptr(),
+                first_block: product.token_blocks as u16,
+                first_group,
+                output_row: (job.output_row + start) as u16,
+                tokens: tokens as u16,
+            });
+            product.token_blocks += tokens.div_ceil(block_shape(kernel, &layout).1);
+        }
+    }
+
+    /// Makes room for one more job in the last pass, and returns the token group of its rows.
+    fn prepare(&mut self, order: Order, source: (usize, usize), max_groups: usize) -> u16 {
+        let groups = source.1.div_ceil(GROUP_TOKENS as usize);
+        let has_room = |pass: &&mut Pass| {
+            let jobs: usize = pass.products.iter().map(|product| product.jobs.len()).sum();
+            pass.order == order && jobs < MAX_JOBS
+        };
+        if let Some(pass) = self.passes.last_mut().filter(has_room) {
+            if let Some(index) = self.sources.iter().rposition(|&known| known == source) {
+                return pass.runs[index].first_group;
+            }
+            if pass.groups + groups <= max_groups {
+                let first_group = pass.groups as u16;
+                pass.runs.push(PrepareRun {
+                    first_block: pass.rows as u16,
+                    input_row: source.0 as u16,
+                    first_group,
+                });
+                pass.rows += source.1;
+                pass.groups += groups;
+                self.sources.push(source);
+                return first_group;
+            }
+        }
+        self.passes.push(Pass {
+            order,
+            runs: Vec::new(),
+            rows: 0,
+            groups: 0,
+            products: Vec::new(),
+        });
+        self.sources.clear();
+        self.prepare(order, source, max_groups)
+    }
+}
+
+impl Pass {
+    /// One block per row, of just enough threads to hold it.
+    pub fn prepare_launch(&self, layout: &Layout) -> Launch {
+        let threads = (layout.stages() * STAGE_COLS).div_ceil(PREPARE_THREAD_COLS);
+        let threads = threads.next_multiple_of(WARP_THREADS).min(PREPARE_MAX_THREADS);
+        Launch { threads, ..Kernel::Prepare.on(self.rows) }
+    }
+}
+
+impl Product {
+    pub fn grid(&self, abilities: &Abilities) -> Grid {
+        let (block_rows, block_tokens) = block_shape(self.kernel, &self.layout);
+        let row_blocks = (self.layout.rows as usize).div_ceil(block_rows);
+        let tiles = row_blocks * self.token_blocks;
+        let splits = match self.kernel {
+            Kernel::Mma(..) | Kernel::MmaS4 | Kernel::Wgmma(..) => {
+                self.splits(tiles, block_rows * block_tokens * size_of::<u64>(), abilities)
+            }
+            _ => 1,
+        };
+        let blocks = tiles * splits;
+        let looping = matches!(self.kernel, Kernel::Wgmma(..));
+        let launched = if looping { blocks.min(abilities.multiprocessors) } else { blocks };
+        Grid { launch: self.kernel.on(launched), row_blocks, splits, blocks }
+    }
+
+    /// Splits the columns over blocks when whole tiles would leave multiprocessors idle.
+    fn splits(&self, tiles: usize, tile_bytes: usize, abilities: &Abilities) -> usize {
+        let splits = self.layout.segments().div_ceil(SPLIT_SEGMENTS) as usize;
+        let waves = |blocks: usize| blocks.div_ceil(abilities.multiprocessors);
+        let split_stages = (SPLIT_SEGMENTS * self.layout.segment_stages()) as usize;
+        let whole_cost = waves(tiles) * (self.layout.stages() as usize + TILE_OVERHEAD);
+        let split_cost = waves(tiles * splits) * (split_stages + SPLIT_OVERHEAD);
+        if split_cost < whole_cost && tiles * splits * tile_bytes <= PARTIAL_BYTES {
+            splits
+        } else {
+            1
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::layout::Codes;
+    use super::*;
+    use crate::backend::{Address, Weights};
+    use crate::format::{Format, Spec};
+
+    const FORMATS: [Format; 5] = [
+        Format::Q4,
+        Format::Q8,
+        Format::F32,
+        Format::Q4Grouped { group: 64 },
+        Format::Q4Grouped { group: 24 },
+    ];
+
+    fn abilities(tier: Tier) -> Abilities {
+        Abilities { tier, tiled_mma: tier >= Tier::Mma, s4: false, multiprocessors: 132 }
+    }
+
+    /// For each member, two jobs that read the same rows, as gate and up do.
+    fn pairs(members: &[(Format, usize)], cols: usize, rows: usize) -> Vec<Job> {
+        let (mut jobs, mut input_row) = (Vec::new(), 0);
+        for &(format, tokens) in members {
+            let weights =
+                Weights { spec: Spec::new(format, cols, rows).unwrap(), address: Address(256) };
+            for output_row in [2 * input_row, 2 * input_row + tokens] {
+                jobs.push(Job { weights, input_row, output_row, rows: tokens });
+            }
+            input_row += tokens;
+        }
+        jobs
+    }
+
+    fn only_kernel(tier: Tier, tokens: usize, cols: usize) -> Kernel {
+        let passes = plan(
+            &pairs(&[(Format::Q4, tokens)], cols, 64),
+            Precision::ThreeLimbs,
+            &abilities(tier),
+        );
+        passes[0].products[0].kernel
+    }
+
+    #[test]
+    fn the_kernel_follows_the_tier_and_the_batch() {
+        assert_eq!(only_kernel(Tier::Wgmma, 1, 6144), Kernel::Stream(Codes::Q4));
+        assert_eq!(only_kernel(Tier::Wgmma, 64, 6144), Kernel::Wgmma(Codes::Q4, 3));
+        assert_eq!(only_kernel(Tier::Mma, 64, 6144), Kernel::Mma(Codes::Q4, 3));
+        assert_eq!(only_kernel(Tier::Portable, 64, 6144), Kernel::Portable(Codes::Q4));
+        assert_eq!(only_kernel(Tier::Wgmma, 64, 131_072), Kernel::Stream(Codes::Q4));
+    }
+
+    #[test]
+    fn a_whole_uneven_group_is_one_launch_that_rounds_each_row_once() {
+        let members: Vec<_> = (0..64).map(|index| (Format::Q4, 1 + index % 31)).collect();
+        let passes =
+            plan(&pairs(&members, 6144, 2048), Precision::ThreeLimbs, &abilities(Tier::Wgmma));
+        assert_eq!((passes.len(), passes[0].products.len()), (1, 1));
+        assert_eq!(passes[0].rows, members.iter().map(|member| member.1).sum());
+    }
+
+    #[test]
+    fn columns_are_split_only_when_tiles_are_few() {
+        let abilities = abilities(Tier::Wgmma);
+        let splits = [16, 512].map(|tokens| {
+            let jobs = pairs(&[(Format::Q4, tokens)], 16384, 6144);
+            plan(&jobs[..1], Precision::ThreeLimbs, &abilities)[0].products[0]
+                .grid(&abilities)
+                .splits
+        });
+        assert_eq!(splits, [4, 1]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn every_output_row_is_computed_once_from_its_input_row_within_scratch(
+            members in prop::collection::vec((prop::sample::select(&FORMATS[..]), 1..400usize), 1..80),
+            cols in prop::sample::select(&[1, 130, 6144, 100_000, 5_000_000][..]),
+            rows in 1..7000usize,
+            tier in prop::sample::select(&[Tier::Portable, Tier::Mma, Tier::Wgmma][..]),
+        ) {
+            let jobs = pairs(&members, cols, rows);
+            let mut expected: Vec<_> =
+                jobs.iter().flat_map(|job| (0..job.rows).map(|i| (job.output_row + i, job.input_row + i))).collect();
+            let mut computed = Vec::new();
+            for pass in plan(&jobs, Precision::ThreeLimbs, &abilities(tier)) {
+                let bytes = pass.groups * group_bytes(pass.order, &pass.products[0].layout);
+                prop_assert!(pass.runs.len() <= MAX_JOBS && (bytes <= ACTIVATION_BYTES || pass.groups == 1));
+                for product in &pass.products {
+                    let grid = product.grid(&abilities(tier));
+                    let (block_rows, block_tokens) = block_shape(product.kernel, &product.layout);
+                    prop_assert!(product.jobs.len() <= MAX_JOBS && grid.row_blocks * block_rows >= rows);
+                    prop_assert!(grid.splits == 1 || grid.blocks * block_rows * block_tokens * 8 <= PARTIAL_BYTES);
+                    for job in &product.jobs {
+                        let run = pass.runs.iter().find(|run| run.first_group == job.first_group).unwrap();
+                        let first = (usize::from(job.output_row), usize::from(run.input_row));
+                        computed.extend((0..usize::from(job.tokens)).map(|i| (first.0 + i, first.1 + i)));
+                    }
+                }
+            }
+            expected.sort_unstable();
+            computed.sort_unstable();
+            prop_assert_eq!(computed, expected);
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Carries the rows of host-pointer calls to the device and back.
+//!
+//! Large transfers use the copy engines on streams of their own, so they overlap the kernels.
+//! For small ones the engines' latency would dominate, so kernels read and write pinned memory
+//! directly, and the host takes each piece of the output as it lands.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::context::{Context, Event, Stream};
+use super::copy_pool::CopyPool;
+use super::memory::{DeviceMemory, PinnedMemory};
+use super::ring::Ring;
+use crate::backend::{Address, Cargo, LANE_BYTES, LANES};
+use crate::error::Result;
+
+/// The most that kernels move over the bus themselves, each way.
+const DIRECT_BYTES: usize = 1 << 20;
+/// A download alternates between the bus and the host's copy in pieces of this size.
+const DOWNLOAD_PIECE_BYTES: usize = 4 << 20;
+
+/// Every byte of an output that has not landed. As a float it is a NaN that GPUs do not produce.
+/// If one did, the host would merely wait for the stream.
+const UNWRITTEN: u8 = 0xff;
+const POLL_BYTES: usize = 4096;
+/// How often a waiting host asks whether the stream has failed.
+const QUERY_INTERVAL: Duration = Duration::from_micros(200);
+
+/// Where a lane's output is.
+#[derive(Clone, Copy, PartialEq)]
+enum Route {
+    Nowhere,
+    /// Kernels write pinned memory.
+    Direct,
+    /// The same, and it was marked unwritten first.
+    Watched,
+    /// Kernels write device memory, and a copy engine brings it.
+    Copied,
+}
+
+struct Lane {
+    host_input: PinnedMemory,
+    host_output: PinnedMemory,
+    device_input: DeviceMemory,
+    device_output: DeviceMemory,
+    /// The point after which the device is done with the lane.
+    finished: Event,
+    has_input: bool,
+    route: Route,
+    output_bytes: usize,
+}
+
+impl Lane {
+    fn new(context: &Arc<Context>) -> Result<Self> {
+        Ok(Self {
+            host_input: PinnedMemory::new(context, DIRECT_BYTES)?,
+            host_output: PinnedMemory::new(context, LANE_BYTES)?,
+            device_input: DeviceMemory::new(context, LANE_BYTES)?,
+            device_output: DeviceMemory::new(context, LANE_BYTES)?,
+            finished: Event::new(context)?,
+            has_input: false,
+            route: Route::Nowhere,
+            output_bytes: 0,
+        })
+    }
+
+    /// Copies the output as it lands. Each float is its own flag, so no kernel has to signal.
+    fn watch(&self, target: &mut [u8], stream: &Stream) -> Result<()> {
+        let mut finished = false;
+        let mut asked = Instant::now();
+        for (index, piece) in target.chunks_mut(POLL_BYTES).enumerate() {
+            loop {
+                // Polling one word keeps the host off the lines that the device is writing.
+                let mut last = [0; size_of::<f32>()];
+                self.host_output.peek(index * POLL_BYTES + piece.len() - last.len(), &mut last);
+                if finished || has_landed(&last) {
+                    self.host_output.peek(index * POLL_BYTES, piece);
+                    if finished || has_landed(piece) {
+                        break;
+                    }
+                }
+                if asked.elapsed() > QUERY_INTERVAL {
+                    finished = stream.is_idle()?;
+                    asked = Instant::now();
+                }
+                std::hint::spin_loop();
+            }
+        }
+        Ok(())
+    }
+}
+
+fn has_landed(floats: &[u8]) -> bool {
+    // No early exit, so that the loop is vectorised.
+    !floats
+        .as_chunks::<4>()
+        .0
+        .iter()
+        .fold(false, |missing, float| missing | (*float == [UNWRITTEN; 4]))
+}
+
+pub(super) struct Staging {
+    inbound: Ring,
+    outbound: Stream,
+    link: Event,
+    lanes: Vec<Lane>,
+    pool: Arc<CopyPool>,
+}
+
+impl Staging {
+    pub fn new(context: &Arc<Context>, pool: Arc<CopyPool>) -> Result<Self> {
+        Ok(Self {
+            inbound: Ring::new(Stream::independent(context)?, pool.clone())?,
+            outbound: Stream::independent(context)?,
+            link: Event::new(context)?,
+            lanes: (0..LANES).map(|_| Lane::new(context)).collect::<Result<_>>()?,
+            pool,
+        })
+    }
+
+    pub fn stage(
+        &mut self,
+        lane: usize,
+        cargo: &Cargo,
+        main: &Stream,
+    ) -> Result<(Address, Address)> {
+        let lane = &mut self.lanes[lane];
+        let input_bytes = cargo.input.len();
+        (lane.has_input, lane.route) = (input_bytes > 0, Route::Nowhere);
+        if input_bytes + cargo.output_bytes == 0 {
+            return Ok(Default::default());
+        }
+        lane.finished.wait()?;
+
+        let input = if input_bytes * cargo.input_reads <= DIRECT_BYTES {
+            self.pool.copy(lane.host_input.slice(0..input_bytes), cargo.input);
+            lane.host_input.address
+        } else {
+            let target = lane.device_input.at_least(input_bytes)?;
+            self.inbound.send(target, cargo.input)?;
+            main.follow(&self.inbound.stream, &mut self.link)?;
+            target
+        };
+
+        lane.output_bytes = cargo.output_bytes;
+        lane.host_output.grow_to(cargo.output_bytes)?;
+        let output;
+        (lane.route, output) = match cargo.output_bytes {
+            0 => (Route::Nowhere, Address::default()),
+            1..=DIRECT_BYTES => (Route::Direct, lane.host_output.address),
+            bytes => (Route::Copied, lane.device_output.at_least(bytes)?),
+        };
+        Ok((input, output))
+    }
+
+    /// Call before queuing the first kernel that writes `output`. If that is a lane's direct output,
+    /// this marks it unwritten, at a time when the GPU is usually busy with earlier kernels.
+    pub fn before_writing(&mut self, output: Address) {
+        for lane in &mut self.lanes {
+            if lane.route == Route::Direct && lane.host_output.address == output {
+                lane.host_output.slice(0..lane.output_bytes).fill(UNWRITTEN);
+                lane.route = Route::Watched;
+            }
+        }
+    }
+
+    pub fn send_back(&mut self, lane: usize, main: &Stream) -> Result<()> {
+        let lane = &mut self.lanes[lane];
+        match lane.route {
+            Route::Copied => {
+                self.outbound.follow(main, &mut self.link)?;
+                lane.host_output.receive(
+                    lane.device_output.address,
+                    lane.output_bytes,
+                    &self.outbound,
+                )?;
+                lane.finished.record(&self.outbound)
+            }
+            // Once the whole output has landed, the input has been read too.
+            Route::Watched => Ok(()),
+            Route::Nowhere if !lane.has_input => Ok(()),
+            Route::Nowhere | Route::Direct => lane.finished.record(main),
+        }
+    }
+
+    pub fn collect(&mut self, lane: usize, target: &mut [u8], main: &Stream) -> Result<()> {
+        let lane = &mut self.lanes[lane];
+        match std::mem::replace(&mut lane.route, Route::Nowhere) {
+            Route::Nowhere => Ok(()),
+            Route::Watched => lane.watch(target, main),
+            Route::Direct | Route::Copied => {
+                lane.finished.wait()?;
+                self.pool.copy(target, lane.host_output.slice(0..target.len()));
+                Ok(())
+            }
+        }
+    }
+
+    /// Copies from the device through the lanes, which must be idle.
+    pub fn download(&mut self, source: Address, target: &mut [u8], main: &Stream) -> Result<()> {
+        let total = target.len();
+        let request = |lane: &mut Lane, piece: usize| {
+            let start = piece * DOWNLOAD_PIECE_BYTES;
+            if start >= total {
+                return Ok(());
+            }
+            lane.host_output.receive(
+                source + start,
+                DOWNLOAD_PIECE_BYTES.min(total - start),
+                main,
+            )?;
+            lane.finished.record(main)
+        };
+        for (piece, lane) in self.lanes.iter_mut().enumerate() {
+            request(lane, piece)?;
+        }
+        for (piece, target) in target.chunks_mut(DOWNLOAD_PIECE_BYTES).enumerate() {
+            let lane = &mut self.lanes[piece % LANES];
+            lane.finished.wait()?;
+            self.pool.copy(target, lane.host_output.slice(0..target.len()));
+            request(lane, piece + LANES)?;
+        }
+        Ok(())
+    }
+}
