@@ -3,7 +3,7 @@
 # make test        run every test that this machine can
 # make gpu-bundle  gather the GPU tests into target/gpu-tests, for a machine with only a driver
 # make header      regenerate include/coli_cuda.h
-# make lint        check formatting and lints in Rust, Go and C
+# make lint        check formatting and lints in Rust, Go, C and CUDA
 # make clean       remove what was built
 
 RELEASE := target/release
@@ -57,7 +57,7 @@ header: $(FETCHED_NVCC)
 lint:
 	cargo fmt --check
 	COLI_CUDA_ARCHS=none cargo clippy --all-targets -- -D warnings
-	clang-format --dry-run --Werror $(C_SOURCES)
+	clang-format --dry-run --Werror $(C_SOURCES) $(wildcard kernels/*.cu*)
 	cd bindings/go && unformatted=$$(gofmt -d .) && printf %s "$$unformatted" && test -z "$$unformatted"
 	cd bindings/go && go vet ./...
 

@@ -87,12 +87,14 @@ fn known_archs(nvcc: &Path) -> Vec<&'static str> {
 }
 
 fn write_params_header(out: &Path) {
-    let mut config = cbindgen::Config::default();
-    config.pragma_once = true;
-    config.no_includes = true;
+    let mut config = cbindgen::Config {
+        pragma_once: true,
+        no_includes: true,
+        sys_includes: vec!["stdint.h".into()],
+        ..Default::default()
+    };
     config.constant.allow_constexpr = true;
     config.export.include = PARAM_BLOCKS.map(String::from).into();
-    config.sys_includes = vec!["stdint.h".into()];
     cbindgen::Builder::new()
         .with_config(config)
         .with_src(PARAMS)

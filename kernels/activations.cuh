@@ -1,4 +1,5 @@
-// Prepares activation rows for the product kernels: gathers them, applies the SiLU gate, and rounds.
+// Prepares activation rows for the product kernels: gathers them, applies the SiLU gate, and
+// rounds.
 //
 // A row is scaled by its largest magnitude to a 24-bit integer and split into three signed bytes,
 // its limbs, top limb first. Coarser precisions leave the low limbs zero. Each row has a slot, and
@@ -93,22 +94,23 @@ DEVICE float block_peak(uint32_t thread_bits) {
     return __uint_as_float(warp_max(lane_id() < blockDim.x / kLanes ? warp_bits[lane_id()] : 0));
 }
 
+// A thread's columns lie whole stages apart, so its place within a line is fixed.
 class LimbWriter {
   public:
-    DEVICE LimbWriter(const PrepareParams& p, uint32_t slot, float peak) : p_(p), slot_(slot) {
+    DEVICE LimbWriter(const PrepareParams& p, uint32_t slot, float peak) : shift_(p.code_shift) {
         // The reciprocal of a tiny peak would overflow, so such a row is scaled up first.
         boost_ = peak < 0x1p-64f ? 0x1p64f : 1.0f;
         factor_ = peak > 0.0f && isfinite(peak) ? p.peak_code / (peak * boost_) : 0.0f;
+        const uint32_t token = slot % GROUP_TOKENS;
+        const uint32_t col = lane_id() * 4;
+        const bool swizzled = p.order == Order::SwizzledLimbs;
+        start_ = p.activations + group_stage_offset(slot / GROUP_TOKENS, 0, p.stages) +
+                 token * STAGE_COLS +
+                 (swizzled ? swizzled_position(token, col) : lane_position(col));
     }
 
     DEVICE void write(uint32_t col, float4 quad) const {
-        const uint32_t token = slot_ % GROUP_TOKENS;
-        const uint32_t within = col % STAGE_COLS;
-        const uint32_t position = p_.order == Order::SwizzledLimbs
-                                      ? swizzled_position(token, within)
-                                      : lane_position(within);
-        uint8_t* line = p_.activations + token * STAGE_COLS +
-                        group_stage_offset(slot_ / GROUP_TOKENS, col / STAGE_COLS, p_.stages);
+        uint8_t* target = start_ + uint64_t{col / STAGE_COLS} * kGroupStageBytes;
         const uint32_t a = limbs(quad.x);
         const uint32_t b = limbs(quad.y);
         const uint32_t c = limbs(quad.z);
@@ -116,8 +118,9 @@ class LimbWriter {
 #pragma unroll
         for (int limb = 0; limb < MAX_LIMBS; ++limb) {
             const uint32_t pick = 0x40 + 0x11 * (MAX_LIMBS - 1 - limb);
-            const uint32_t word = __byte_perm(__byte_perm(a, b, pick), __byte_perm(c, d, pick), 0x5410);
-            *as<uint32_t>(line + limb * kLimbPlaneBytes + position) = word;
+            const uint32_t word =
+                __byte_perm(__byte_perm(a, b, pick), __byte_perm(c, d, pick), 0x5410);
+            *as<uint32_t>(target + limb * kLimbPlaneBytes) = word;
         }
     }
 
@@ -125,11 +128,11 @@ class LimbWriter {
     // Three signed digits in the low bytes. Adding 128 to the lower two carries what each borrows.
     DEVICE uint32_t limbs(float value) const {
         const uint32_t code = __float2int_rn(value * boost_ * factor_);
-        return ((code << p_.code_shift) + 0x8080u) ^ 0x8080u;
+        return ((code << shift_) + 0x8080u) ^ 0x8080u;
     }
 
-    const PrepareParams& p_;
-    uint32_t slot_;
+    uint8_t* start_;
+    uint32_t shift_;
     float boost_;
     float factor_;
 };

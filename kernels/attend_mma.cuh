@@ -1,241 +1,229 @@
 // The `attend` step on tensor cores, for K up to 512 and R up to 64, from sm_80 on.
 //
 // A block takes one query and 16 or 32 heads, as the rows of its MMAs. Its eight warps divide the
-// cache by columns, 64 latent and 8 rope each. A warp multiplies its slice of 16 tokens with the same
-// slice of the queries, and later adds those tokens into the same slice of the weighted sums. So the
-// cache goes from global memory to registers once, is split into halves once, and never touches
-// shared memory, which only adds up the warps' partial scores and hands back the softmax weights.
+// cache by columns, 64 latent and 8 rope each. A warp multiplies its slice of 16 tokens with the
+// same slice of the queries, and later adds those tokens into the same slice of the weighted sums.
+// So a value of the cache is loaded and split into halves by one warp only, and queries and sums
+// stay in registers: in shared memory they would not fit a consumer card. The warps meet twice a
+// step, to add up their partial scores and to share the softmax weights.
 //
-// Each step's MMAs start from zero and are added in f32, because tensor cores truncate their sums and
-// a long chain would drift.
+// Each step's MMAs start from zero and are added in f32, because tensor cores truncate their sums
+// and a long chain would drift.
 #pragma once
 
+#include "attend_slice.cuh"
 #include "attention_state.cuh"
-#include "split_half.cuh"
 
-constexpr int kAttendWarps = ATTEND_THREADS / kLanes;
-constexpr int kSliceQuads = ATTEND_MAX_LATENT / kAttendWarps / 16;
 // Softmax weights are at most 1, and are scaled by this before they are split.
 constexpr float kWeightFactor = 1 << HalfScale::kPeakBits;
-
-// A lane's share of one row in its warp's slice. Queries and cache use the same order of columns, so
-// it need not be the natural one, and a lane can take whole float4s.
-struct Slice {
-    float4 latent[kSliceQuads];
-    float2 rope;
-
-    static DEVICE uint32_t latent_col(int quad) {
-        return (threadIdx.x / kLanes * kSliceQuads + quad) * 16 + quad_lane() * 4;
-    }
-
-    // Widths of zero give zeros. `whole` is as in `load_quad`, for both rows.
-    DEVICE void load(const float* latent_row, uint32_t latent_width, const float* rope_row,
-                     uint32_t rope_width, bool whole) {
-#pragma unroll
-        for (int quad = 0; quad < kSliceQuads; ++quad) {
-            latent[quad] = load_quad(latent_row, latent_col(quad), latent_width, whole);
-        }
-        const uint32_t col = threadIdx.x / kLanes * (ATTEND_MAX_ROPE / kAttendWarps) + quad_lane() * 2;
-        if (whole) {
-            rope = col < rope_width ? *as<float2>(rope_row + col) : float2{};
-        } else {
-            rope.x = col < rope_width ? rope_row[col] : 0.0f;
-            rope.y = col + 1 < rope_width ? rope_row[col + 1] : 0.0f;
-        }
-    }
-
-    DEVICE float rope_peak() const { return fmaxf(fabsf(rope.x), fabsf(rope.y)); }
-
-    DEVICE float latent_peak() const {
-        float peak = 0.0f;
-#pragma unroll
-        for (int quad = 0; quad < kSliceQuads; ++quad) {
-            peak = fmaxf(peak, max_magnitude(latent[quad]));
-        }
-        return peak;
-    }
-};
-
-struct SplitSlice {
-    SplitPair latent[kSliceQuads][2];
-    SplitPair rope;
-
-    // The two parts are scaled apart, since nothing ties their magnitudes together.
-    DEVICE void assign(const Slice& slice, HalfScale latent_scale, HalfScale rope_scale) {
-        const float factor = latent_scale.factor();
-#pragma unroll
-        for (int quad = 0; quad < kSliceQuads; ++quad) {
-            latent[quad][0] = SplitPair::of(slice.latent[quad].x, slice.latent[quad].y, factor);
-            latent[quad][1] = SplitPair::of(slice.latent[quad].z, slice.latent[quad].w, factor);
-        }
-        rope = SplitPair::of(slice.rope.x, slice.rope.y, rope_scale.factor());
-    }
-};
+constexpr uint32_t kPrefetchTokens = 4 * kStepTokens;
 
 template <int Heads>
 class AttendBlock {
-    // A lane holds every eighth head, from its quad's number on.
+    // MMA tiles of 16 heads. A lane holds every eighth head, from its quad's number on.
+    static constexpr int kTiles = Heads / 16;
     static constexpr int kLaneHeads = Heads / 8;
+    // MMA tiles of 8 columns in the weighted sums.
+    static constexpr int kColumnTiles = kSliceLatent / 8;
     // In the softmax, a thread takes two tokens of one head.
     static constexpr int kHeadThreads = kStepTokens / 2;
     static constexpr int kSoftmaxThreads = Heads * kHeadThreads;
 
     struct Shared {
+        // The softmax weights as A operands: high halves, then low ones.
+        uint32_t weights[2][kTiles][kLanes][4];
+        // The queries' rope columns, which would be in registers if there were room.
+        uint4 query_ropes[kTiles][ATTEND_THREADS];
         float2 scores[kAttendWarps][kSoftmaxThreads];
-        SplitPair weights[kSoftmaxThreads];
-        float kept[Heads];
-        Blend blends[Heads];
-        // What undoes the scaling of the latent and rope parts of each warp's slice of the queries.
+        // What undoes the scaling of the latent and the rope part of each slice of the queries.
         float2 query_inverses[kAttendWarps][Heads];
+        SoftmaxStats merged_stats[Heads];
+        Blend blends[Heads];
+        float kept[Heads];
     };
 
   public:
     static DEVICE void run(const AttentionParams& p) {
         __shared__ __align__(16) Shared shared;
-        // Present only when the block merges its own splits: each thread's running sums.
-        extern __shared__ float4 merged_sums[];
+        extern __shared__ ParkedTokens parked[];
         let_next_kernel_start();
-        AttendBlock block(p, shared, merged_sums + threadIdx.x);
-        await_earlier_kernels();
-        block.attend();
+        AttendBlock block(p, shared, parked[threadIdx.x / kLanes],
+                          as<float2>(parked + kAttendWarps));
+        if (p.latent % kSliceLatent == 0 && p.rope % kSliceRope == 0 &&
+            is_aligned<float4>(p.latent_cache) && is_aligned<float4>(p.rope_cache)) {
+            block.template attend<true>();
+        } else {
+            block.template attend<false>();
+        }
     }
 
   private:
-    DEVICE AttendBlock(const AttentionParams& p, Shared& shared, float4* merged)
-        : p_(p), shared_(shared), merged_(merged), work_(p, Heads) {}
+    DEVICE AttendBlock(const AttentionParams& p, Shared& shared, ParkedTokens& parked,
+                       float2* merged)
+        : p_(p), shared_(shared), parked_(parked), merged_(merged + threadIdx.x), work_(p, Heads) {}
 
+    template <bool Aligned>
     DEVICE void attend() {
         const Splits splits(p_, work_.query);
-        const bool merges = p_.splits == 0;
-        const uint32_t end = merges ? splits.visible : splits.end(work_.split);
-        uint32_t token = splits.start(work_.split);
-        if (token >= end) {
+        const uint32_t end = p_.splits == 0 ? splits.visible : splits.end(work_.split);
+        const uint32_t start = splits.start(work_.split);
+        prefetch_tokens<Aligned>(start, kPrefetchTokens, end);
+        await_earlier_kernels();
+        if (start >= end) {
             return;
         }
-        load_tokens(token, end);
+        load_tokens<Aligned>(start, end);
         load_queries();
-        if (merges) {
-            resume();
-        }
-        while (token < end) {
+        choose_scales(true);
+        for (uint32_t token = start; token < end;) {
+            const bool first = token == start;
             const uint32_t split_end = min(end, token + splits.length);
             begin_split();
             for (; token < split_end; token += kStepTokens) {
-                const float rescale = split_tokens();
-                load_tokens(token + kStepTokens, end);
                 score();
                 __syncthreads();
                 softmax(split_end - token);
+                prefetch_tokens<Aligned>(token + kPrefetchTokens, kStepTokens, end);
+                // Any earlier, and the softmax's reads of shared memory would queue behind these.
+                load_tokens<Aligned>(token + kStepTokens, end);
                 __syncthreads();
-                mix(rescale);
+                mix();
+                choose_scales(token + kStepTokens >= split_end);
             }
-            if (runs_softmax()) {
-                stats_.total = lanes_sum<kHeadThreads>(stats_.total);
-            }
-            if (merges) {
-                merge_split();
-            }
-        }
-        if (merges) {
-            const auto row = [&](uint32_t head) { return work_.row(p_, head); };
-            store(p_.state, row, merged_stats_, [&](int i, int quad) { return merged(i, quad); });
-        } else {
-            const auto row = [&](uint32_t head) { return work_.piece(p_, head); };
-            store(p_.pieces, row, stats_, [&](int i, int quad) { return unscaled(i, quad); });
+            end_split(first, token >= end);
         }
     }
 
     static DEVICE uint32_t lane_head(int i) { return i * 8 + quad_id(); }
     static DEVICE uint32_t softmax_head() { return threadIdx.x / kHeadThreads; }
-    static DEVICE bool runs_softmax() { return threadIdx.x < kSoftmaxThreads; }
     static DEVICE bool leads_head() { return runs_softmax() && threadIdx.x % kHeadThreads == 0; }
 
-    // Where the lane's two pairs of tokens for a head lie among the softmax threads.
-    static DEVICE uint32_t exchange_index(int i) { return lane_head(i) * kHeadThreads + quad_lane() * 2; }
-
-    DEVICE float4& merged(int i, int quad) const {
-        return merged_[(i * kSliceQuads + quad) * ATTEND_THREADS];
+    static DEVICE bool runs_softmax() {
+        return kSoftmaxThreads == ATTEND_THREADS || threadIdx.x < kSoftmaxThreads;
     }
 
     DEVICE float2& query_inverses(int i) const {
         return shared_.query_inverses[threadIdx.x / kLanes][lane_head(i)];
     }
 
+    // Latent and rope are scaled apart, since nothing ties their magnitudes together.
     DEVICE void load_queries() {
+        Slice rows[kLaneHeads];
 #pragma unroll
         for (int i = 0; i < kLaneHeads; ++i) {
             const bool present = work_.has_head(p_, lane_head(i));
             const float* row = folded_row(p_, work_.row(p_, lane_head(i)));
-            Slice slice;
-            slice.load(row, present ? p_.padded_latent : 0, row + p_.padded_latent,
-                       present ? p_.padded_rope : 0, true);
-            const HalfScale latent = HalfScale{}.including(lanes_max<4>(slice.latent_peak()));
-            const HalfScale rope = HalfScale{}.including(lanes_max<4>(slice.rope_peak()));
-            queries_[i].assign(slice, latent, rope);
-            if (quad_lane() == 0) {
-                query_inverses(i) = {latent.inverse(), rope.inverse()};
+            rows[i].load(row, present ? p_.padded_latent : 0, row + p_.padded_latent,
+                         present ? p_.padded_rope : 0, true);
+        }
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
+            HalfScale latent[2];
+            HalfScale rope[2];
+#pragma unroll
+            for (int i = 0; i < 2; ++i) {
+                latent[i] = latent[i].including(lanes_max<4>(rows[2 * tile + i].latent_peak()));
+                rope[i] = rope[i].including(lanes_max<4>(rows[2 * tile + i].rope_peak()));
+                if (quad_lane() == 0) {
+                    query_inverses(2 * tile + i) = {latent[i].inverse(), rope[i].inverse()};
+                }
             }
+#pragma unroll
+            for (int step = 0; step < 2 * kSliceBlocks; ++step) {
+                const auto pair = [&](int i, int index) {
+                    return rows[2 * tile + i].latent_pair(step / 2, step % 2 * 2 + index,
+                                                          latent[i]);
+                };
+                queries_[tile][step] =
+                    SplitQuad::of(pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1));
+            }
+            const SplitPair upper = rows[2 * tile].rope_pair(rope[0]);
+            const SplitPair lower = rows[2 * tile + 1].rope_pair(rope[1]);
+            shared_.query_ropes[tile][threadIdx.x] = {upper.high, lower.high, upper.low, lower.low};
         }
         __syncwarp();
     }
 
-    DEVICE void load_tokens(uint32_t first, uint32_t end) {
-        const auto load = [&](bool whole) {
-#pragma unroll
-            for (int half = 0; half < 2; ++half) {
-                const uint32_t token = first + half * 8 + quad_id();
-                next_[half].load(p_.latent_cache + uint64_t{token} * p_.latent, token < end ? p_.latent : 0,
-                                 p_.rope_cache + token * p_.rope, token < end ? p_.rope : 0, whole);
-            }
-        };
-        if (p_.latent % 4 == 0 && p_.rope % 2 == 0 && is_aligned<float4>(p_.latent_cache) &&
-            is_aligned<float2>(p_.rope_cache)) {
-            load(true);
-        } else {
-            load(false);
+    // When a split has a block to itself, its tokens come from DRAM, which is further than a step
+    // away.
+    template <bool Aligned>
+    DEVICE void prefetch_tokens(uint32_t first, uint32_t count, uint32_t end) const {
+        const bool leads = threadIdx.x < kLanes && work_.first_head == 0;
+        if (Aligned && leads && p_.splits > 0 && first < end) {
+            const uint32_t bytes = min(count, end - first) * p_.latent * sizeof(float);
+            prefetch_to_l2(as<uint8_t>(p_.latent_cache + first * p_.latent), bytes,
+                           CachePolicy(false));
+            const uint32_t rope_bytes = min(count, end - first) * p_.rope * sizeof(float);
+            prefetch_to_l2(as<uint8_t>(p_.rope_cache + first * p_.rope), rope_bytes,
+                           CachePolicy(false));
         }
+    }
+
+    // Tokens from `end` on are never read: the last one before it stands in, with a weight of zero.
+    template <bool Aligned>
+    DEVICE void load_tokens(uint32_t first, uint32_t end) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+            const uint32_t token = min(first + half * 8 + quad_id(), end - 1);
+            const float* latent = p_.latent_cache + token * p_.latent;
+            const float* rope = p_.rope_cache + token * p_.rope;
+            if (Aligned) {
+                tokens_[half].load_aligned(latent, p_.latent, rope, p_.rope);
+            } else {
+                tokens_[half].load(latent, p_.latent, rope, p_.rope, false);
+            }
+        }
+    }
+
+    // For the loaded tokens. The latent scale only widens within a split, since the sums are in it.
+    DEVICE void choose_scales(bool starts_split) {
+        const auto peak = [](float first, float second) {
+            return __uint_as_float(warp_max(__float_as_uint(fmaxf(first, second))));
+        };
+        const HalfScale before = starts_split ? HalfScale{} : latent_scale_;
+        latent_scale_ = before.including(peak(tokens_[0].latent_peak(), tokens_[1].latent_peak()));
+        rope_scale_ = HalfScale{}.including(peak(tokens_[0].rope_peak(), tokens_[1].rope_peak()));
     }
 
     DEVICE void begin_split() {
         stats_ = SoftmaxStats::empty();
-        latent_scale_ = {};
+        sums_scale_ = latent_scale_;
 #pragma unroll
-        for (int i = 0; i < kLaneHeads * kSliceQuads; ++i) {
-            sums_[i / kSliceQuads][i % kSliceQuads] = {};
+        for (int i = 0; i < kLaneHeads * kColumnTiles; ++i) {
+            sums_[i / kColumnTiles][i % kColumnTiles] = {};
         }
     }
 
-    // Splits the loaded tokens into halves. Returns what the sums so far must be multiplied by, if
-    // these tokens needed a wider scale.
-    DEVICE float split_tokens() {
-        const float before = latent_scale_.inverse();
-        const auto peak = [](float first, float second) {
-            return __uint_as_float(warp_max(__float_as_uint(fmaxf(first, second))));
-        };
-        latent_scale_ = latent_scale_.including(peak(next_[0].latent_peak(), next_[1].latent_peak()));
-        rope_scale_ = HalfScale{}.including(peak(next_[0].rope_peak(), next_[1].rope_peak()));
-        tokens_[0].assign(next_[0], latent_scale_, rope_scale_);
-        tokens_[1].assign(next_[1], latent_scale_, rope_scale_);
-        return before * latent_scale_.factor();
-    }
-
+    // Splits the loaded tokens, parks them, and leaves this warp's partial scores in shared memory.
     DEVICE void score() {
+        float latent[kTiles][2][4] = {};
+        __syncwarp();
 #pragma unroll
-        for (int tile = 0; tile < kLaneHeads / 2; ++tile) {
-            const SplitSlice& upper = queries_[2 * tile];
-            const SplitSlice& lower = queries_[2 * tile + 1];
-            float latent[2][4] = {};
+        for (int block = 0; block < kSliceBlocks; ++block) {
+#pragma unroll
+            for (int half = 0; half < 2; ++half) {
+                const auto pair = [&](int i) {
+                    return tokens_[half].latent_pair(block, i, latent_scale_);
+                };
+                const SplitQuad keys = SplitQuad::of(pair(0), pair(1), pair(2), pair(3));
+                parked_.store(block, half, keys);
+#pragma unroll
+                for (int tile = 0; tile < kTiles; ++tile) {
+                    const SplitQuad* queries = &queries_[tile][2 * block];
+                    split_mma(latent[tile][half], queries[0],
+                              {keys.high.x, keys.high.y, keys.low.x, keys.low.y});
+                    split_mma(latent[tile][half], queries[1],
+                              {keys.high.z, keys.high.w, keys.low.z, keys.low.w});
+                }
+            }
+        }
+#pragma unroll
+        for (int tile = 0; tile < kTiles; ++tile) {
             float rope[2][4] = {};
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const SplitSlice& keys = tokens_[half];
-                split_mma(rope[half], {upper.rope, lower.rope}, keys.rope);
-#pragma unroll
-                for (int quad = 0; quad < kSliceQuads; ++quad) {
-                    const SplitPair a[4] = {upper.latent[quad][0], lower.latent[quad][0],
-                                            upper.latent[quad][1], lower.latent[quad][1]};
-                    split_mma(latent[half], a, keys.latent[quad][0], keys.latent[quad][1]);
-                }
+                split_mma(rope[half], shared_.query_ropes[tile][threadIdx.x],
+                          tokens_[half].rope_pair(rope_scale_));
             }
 #pragma unroll
             for (int row = 0; row < 2; ++row) {
@@ -244,10 +232,11 @@ class AttendBlock {
                 const float rope_factor = inverses.y * rope_scale_.inverse();
                 const auto sum = [&](int half, int token) {
                     const float rope_part = __fmul_rn(rope[half][2 * row + token], rope_factor);
-                    return fmaf(latent[half][2 * row + token], latent_factor, rope_part);
+                    return fmaf(latent[tile][half][2 * row + token], latent_factor, rope_part);
                 };
-                float2* scores = &shared_.scores[threadIdx.x / kLanes][exchange_index(2 * tile + row)];
-                *as<float4>(scores) = {sum(0, 0), sum(0, 1), sum(1, 0), sum(1, 1)};
+                const uint32_t thread = lane_head(2 * tile + row) * kHeadThreads + quad_lane() * 2;
+                *as<float4>(&shared_.scores[threadIdx.x / kLanes][thread]) = {sum(0, 0), sum(0, 1),
+                                                                              sum(1, 0), sum(1, 1)};
             }
         }
     }
@@ -257,13 +246,18 @@ class AttendBlock {
         if (!runs_softmax()) {
             return;
         }
-        float2 sum = {};
-#pragma unroll
-        for (int warp = 0; warp < kAttendWarps; ++warp) {
-            sum.x += shared_.scores[warp][threadIdx.x].x;
-            sum.y += shared_.scores[warp][threadIdx.x].y;
-        }
-        const uint32_t token = threadIdx.x % 2 * 8 + threadIdx.x % kHeadThreads / 2 * 2;
+        const auto scores = [&](int warp) {
+            const float2 first = shared_.scores[warp][threadIdx.x];
+            const float2 second = shared_.scores[warp + 1][threadIdx.x];
+            return float2{first.x + second.x, first.y + second.y};
+        };
+        static_assert(kAttendWarps == 8);
+        const float2 sum = {(scores(0).x + scores(2).x) + (scores(4).x + scores(6).x),
+                            (scores(0).y + scores(2).y) + (scores(4).y + scores(6).y)};
+        const uint32_t head = softmax_head();
+        const uint32_t half = threadIdx.x % 2;
+        const uint32_t pair = threadIdx.x % kHeadThreads / 2;
+        const uint32_t token = half * 8 + pair * 2;
         const float first = token < remaining ? __fmul_rn(sum.x, p_.scale) : -INFINITY;
         const float second = token + 1 < remaining ? __fmul_rn(sum.y, p_.scale) : -INFINITY;
         const float largest = fmaxf(stats_.largest, lanes_max<kHeadThreads>(fmaxf(first, second)));
@@ -271,114 +265,126 @@ class AttendBlock {
         const float2 weights = {power_of_two(first - largest), power_of_two(second - largest)};
         // Each thread totals its own tokens until the split ends.
         stats_ = {largest, fmaf(stats_.total, kept, weights.x + weights.y)};
-        shared_.weights[threadIdx.x] = SplitPair::of(weights.x, weights.y, kWeightFactor);
+        const SplitPair split(weights.x, weights.y, kWeightFactor);
+        const uint32_t lane = head % 8 * 4 + pair;
+        const uint32_t fragment = half * 2 + head / 8 % 2;
+        shared_.weights[0][head / 16][lane][fragment] = split.high;
+        shared_.weights[1][head / 16][lane][fragment] = split.low;
         if (leads_head()) {
-            shared_.kept[softmax_head()] = kept;
+            shared_.kept[head] = kept;
         }
     }
 
-    DEVICE void mix(float rescale) {
-        SplitPair a[kLaneHeads / 2][4];
+    // Adds the parked tokens, times their weights, to the sums.
+    DEVICE void mix() {
+        const float rescale = sums_scale_.inverse() * latent_scale_.factor();
+        sums_scale_ = latent_scale_;
+        SplitQuad weights[kTiles];
         float kept[kLaneHeads];
 #pragma unroll
         for (int i = 0; i < kLaneHeads; ++i) {
-            const uint4 pairs = *as<uint4>(&shared_.weights[exchange_index(i)]);
-            a[i / 2][i % 2] = {pairs.x, pairs.y};
-            a[i / 2][i % 2 + 2] = {pairs.z, pairs.w};
+            weights[i / 2].high = *as<uint4>(shared_.weights[0][i / 2][lane_id()]);
+            weights[i / 2].low = *as<uint4>(shared_.weights[1][i / 2][lane_id()]);
             kept[i] = shared_.kept[lane_head(i)] * rescale;
         }
 #pragma unroll
-        for (int pair = 0; pair < 2 * kSliceQuads; ++pair) {
-            const SplitPair first = tokens_[0].latent[pair / 2][pair % 2].transposed();
-            const SplitPair second = tokens_[1].latent[pair / 2][pair % 2].transposed();
+        for (int column = 0; column < kColumnTiles; ++column) {
+            const uint4 values = parked_.load(column);
 #pragma unroll
-            for (int tile = 0; tile < kLaneHeads / 2; ++tile) {
+            for (int tile = 0; tile < kTiles; ++tile) {
                 float c[4] = {};
-                split_mma(c, a[tile], first, second);
+                split_mma(c, weights[tile], values);
 #pragma unroll
-                for (int i = 2 * tile; i < 2 * tile + 2; ++i) {
-                    float4& sum = sums_[i][pair / 2];
-                    float& left = pair % 2 == 0 ? sum.x : sum.z;
-                    float& right = pair % 2 == 0 ? sum.y : sum.w;
-                    left = fmaf(left, kept[i], c[i % 2 * 2]);
-                    right = fmaf(right, kept[i], c[i % 2 * 2 + 1]);
+                for (int row = 0; row < 2; ++row) {
+                    float2& sum = sums_[2 * tile + row][column];
+                    sum.x = fmaf(sum.x, kept[2 * tile + row], c[2 * row]);
+                    sum.y = fmaf(sum.y, kept[2 * tile + row], c[2 * row + 1]);
                 }
             }
         }
     }
 
-    DEVICE float4 unscaled(int i, int quad) const {
-        const float factor = latent_scale_.inverse() / kWeightFactor;
-        const float4 sum = sums_[i][quad];
-        return {__fmul_rn(sum.x, factor), __fmul_rn(sum.y, factor), __fmul_rn(sum.z, factor),
-                __fmul_rn(sum.w, factor)};
-    }
-
-    // Starts the running sums from the earlier windows, if any.
-    DEVICE void resume() {
-        merged_stats_ = SoftmaxStats::empty();
-        if (p_.resume && runs_softmax() && work_.has_head(p_, softmax_head())) {
-            merged_stats_ = SoftmaxStats::of(p_.state, work_.row(p_, softmax_head()));
+    // Merges the split into the sums before it. A block's `first` split follows only earlier
+    // windows. Between splits the sums wait in shared memory if there is room, and in `state`
+    // otherwise.
+    DEVICE void end_split(bool first, bool last) {
+        const bool follows = p_.splits == 0 && (!first || p_.resume);
+        const bool from_shared = p_.merges_in_shared && !first;
+        const bool to_shared = p_.merges_in_shared && !last;
+        const SoftmaxState& target = p_.splits == 0 ? p_.state : p_.pieces;
+        const auto row = [&](uint32_t head) {
+            return work_.row(p_, head) * max(p_.splits, 1) + work_.split;
+        };
+        if (runs_softmax()) {
+            stats_.total = lanes_sum<kHeadThreads>(stats_.total);
         }
-#pragma unroll
-        for (int i = 0; i < kLaneHeads; ++i) {
-            const uint32_t width = p_.resume && work_.has_head(p_, lane_head(i)) ? p_.padded_latent : 0;
-            const float* row = mixed_row(p_, p_.state, work_.row(p_, lane_head(i)));
-#pragma unroll
-            for (int quad = 0; quad < kSliceQuads; ++quad) {
-                merged(i, quad) = load_quad(row, Slice::latent_col(quad), width, true);
+        if (leads_head() && work_.has_head(p_, softmax_head())) {
+            SoftmaxStats& stored = SoftmaxStats::of(target, row(softmax_head()));
+            SoftmaxStats& stats = shared_.merged_stats[softmax_head()];
+            if (first) {
+                stats = follows ? stored : SoftmaxStats::empty();
             }
-        }
-    }
-
-    DEVICE void merge_split() {
-        const Blend blend = merged_stats_.merge(stats_);
-        if (leads_head()) {
-            shared_.blends[softmax_head()] = blend;
+            shared_.blends[softmax_head()] = stats.merge(stats_);
+            if (last) {
+                stored = stats;
+            }
         }
         __syncthreads();
+        const uint32_t first_col = slice_start() + quad_lane() * 2;
+        const float factor = sums_scale_.inverse() / kWeightFactor;
 #pragma unroll
         for (int i = 0; i < kLaneHeads; ++i) {
-            const Blend head_blend = shared_.blends[lane_head(i)];
-#pragma unroll
-            for (int quad = 0; quad < kSliceQuads; ++quad) {
-                merged(i, quad) = head_blend(merged(i, quad), unscaled(i, quad));
+            float2* global = as<float2>(mixed_row(p_, target, row(lane_head(i))) + first_col);
+            float2* shared = merged_ + i * kColumnTiles * ATTEND_THREADS;
+            const uint32_t width = work_.has_head(p_, lane_head(i)) ? p_.padded_latent : 0;
+            const Blend blend = shared_.blends[lane_head(i)];
+            float2 merged[kColumnTiles] = {};
+            if (from_shared) {
+                each_column([&](int column) { merged[column] = shared[column * ATTEND_THREADS]; });
+            } else if (follows) {
+                each_column([&](int column) {
+                    merged[column] = first_col + 8 * column < width ? global[4 * column] : float2{};
+                });
+            }
+            each_column([&](int column) {
+                merged[column].x = blend(merged[column].x, __fmul_rn(sums_[i][column].x, factor));
+                merged[column].y = blend(merged[column].y, __fmul_rn(sums_[i][column].y, factor));
+            });
+            if (to_shared) {
+                each_column([&](int column) { shared[column * ATTEND_THREADS] = merged[column]; });
+            } else {
+                each_column([&](int column) {
+                    if (first_col + 8 * column < width) {
+                        global[4 * column] = merged[column];
+                    }
+                });
             }
         }
     }
 
-    template <class Row, class Sum>
-    DEVICE void store(const SoftmaxState& target, Row row, SoftmaxStats stats, Sum sum) const {
-        if (leads_head() && work_.has_head(p_, softmax_head())) {
-            SoftmaxStats::of(target, row(softmax_head())) = stats;
-        }
+    template <class Body>
+    static DEVICE void each_column(Body body) {
 #pragma unroll
-        for (int i = 0; i < kLaneHeads; ++i) {
-            float* mixed = mixed_row(p_, target, row(lane_head(i)));
-#pragma unroll
-            for (int quad = 0; quad < kSliceQuads; ++quad) {
-                if (work_.has_head(p_, lane_head(i)) && Slice::latent_col(quad) < p_.padded_latent) {
-                    *as<float4>(mixed + Slice::latent_col(quad)) = sum(i, quad);
-                }
-            }
+        for (int column = 0; column < kColumnTiles; ++column) {
+            body(column);
         }
     }
 
     const AttentionParams& p_;
     Shared& shared_;
-    float4* merged_;
+    ParkedTokens& parked_;
+    float2* merged_;
     const AttendWork work_;
 
-    SplitSlice queries_[kLaneHeads];
-    // Tokens 0 to 7 and 8 to 15 of this step, and of the next as they arrive.
-    SplitSlice tokens_[2];
-    Slice next_[2];
-    // The latent scale only widens within a split, because the sums are kept in it.
+    // A operands, for each tile of heads and each 16 latent columns.
+    SplitQuad queries_[kTiles][2 * kSliceBlocks];
+    // Tokens 0 to 7 and 8 to 15 of the step to be scored next, and their scales.
+    Slice tokens_[2];
     HalfScale latent_scale_;
     HalfScale rope_scale_;
-    // The current split's weighted sums, times the factors of the cache and the weights.
-    float4 sums_[kLaneHeads][kSliceQuads];
-    // Meaningful in the softmax threads: the current split, and all before it.
+    // The current split's weighted sums, times the factors of this scale and of the weights.
+    float2 sums_[kLaneHeads][kColumnTiles];
+    HalfScale sums_scale_;
+    // The current split's, in the softmax threads.
     SoftmaxStats stats_;
-    SoftmaxStats merged_stats_;
 };

@@ -22,7 +22,8 @@ DEVICE void add_plain_scores(const AttentionParams& p, const AttendWork& work, c
         }
 #pragma unroll
         for (int head = 0; head < ATTEND_PLAIN_HEADS; ++head) {
-            const float q = work.has_head(p, head) ? folded_row(p, work.row(p, head))[offset + col] : 0.0f;
+            const float q =
+                work.has_head(p, head) ? folded_row(p, work.row(p, head))[offset + col] : 0.0f;
 #pragma unroll
             for (int i = 0; i < kPlainWarpTokens; ++i) {
                 scores[i][head] = fmaf(q, keys[i], scores[i][head]);

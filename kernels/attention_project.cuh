@@ -1,7 +1,8 @@
 // Attention's two products with `kv_b`: fold before the softmax, unfold after it.
 //
-// Each has a tiled kernel for batches and a kernel for single queries. The latter give every chunk of
-// 32 terms its own thread and add the chunks in order, which is the tiled kernel's arithmetic exactly.
+// Each has a tiled kernel for batches and a kernel for single queries. The latter give every chunk
+// of 32 terms its own thread and add the chunks in order, which is the tiled kernel's arithmetic
+// exactly.
 #pragma once
 
 #include "attention_state.cuh"
@@ -31,31 +32,41 @@ struct Projection {
         return p.q + row(p, query) * (p.plain + p.rope);
     }
 
-    DEVICE uint32_t first_key_row(const AttentionParams& p) const { return head * (p.plain + p.value); }
-    DEVICE uint32_t first_value_row(const AttentionParams& p) const { return first_key_row(p) + p.plain; }
+    DEVICE uint32_t first_key_row(const AttentionParams& p) const {
+        return head * (p.plain + p.value);
+    }
+    DEVICE uint32_t first_value_row(const AttentionParams& p) const {
+        return first_key_row(p) + p.plain;
+    }
 
-    DEVICE void store_folded(const AttentionParams& p, uint32_t query, uint32_t col, float sum) const {
+    // Padding is zero, whatever filler the weights had there.
+    DEVICE void store_folded(const AttentionParams& p, uint32_t query, uint32_t col,
+                             float4 sums) const {
+        sums.y = col + 1 < p.latent ? sums.y : 0.0f;
+        sums.z = col + 2 < p.latent ? sums.z : 0.0f;
+        sums.w = col + 3 < p.latent ? sums.w : 0.0f;
         if (col < p.padded_latent) {
-            folded_row(p, row(p, query))[col] = col < p.latent ? sum : 0.0f;
+            *as<float4>(folded_row(p, row(p, query)) + col) = sums;
         }
     }
 
-    // Appends the queries' rotated values to their folded rows, `stride` threads from `thread` on.
-    DEVICE void copy_rope(const AttentionParams& p, uint32_t thread, uint32_t stride) const {
-        for (uint64_t i = thread; first_output == 0 && i < uint64_t{queries} * p.padded_rope; i += stride) {
-            const uint32_t query = i / p.padded_rope;
-            const uint32_t col = i % p.padded_rope;
-            const float value = col < p.rope ? q(p, query)[p.plain + col] : 0.0f;
-            folded_row(p, row(p, query))[p.padded_latent + col] = value;
+    // Appends a query's rotated values to its folded row. `threads` threads share the work.
+    DEVICE void copy_rope(const AttentionParams& p, uint32_t query, uint32_t thread,
+                          uint32_t threads) const {
+        float4* target = as<float4>(folded_row(p, row(p, query)) + p.padded_latent);
+        const float* source = q(p, query) + p.plain;
+        const bool whole = p.rope % 4 == 0 && is_aligned<float4>(source);
+        for (uint32_t col = thread * 4; first_output == 0 && col < p.rope; col += threads * 4) {
+            target[col / 4] = load_quad(source, col, p.rope, whole);
         }
     }
 
-    DEVICE void store_context(const AttentionParams& p, uint32_t query, uint32_t output,
-                              float sum) const {
-        if (output < p.value) {
-            const float total = SoftmaxStats::of(p.state, row(p, query)).total;
-            p.context[row(p, query) * p.value + output] = sum / total;
-        }
+    DEVICE float softmax_total(const AttentionParams& p, uint32_t query) const {
+        return SoftmaxStats::of(p.state, row(p, query)).total;
+    }
+
+    DEVICE float* context(const AttentionParams& p, uint32_t query) const {
+        return p.context + row(p, query) * p.value;
     }
 };
 
@@ -71,9 +82,12 @@ DEVICE void fold_batch(const AttentionParams& p) {
     tile.input_stride = uint64_t{p.heads} * (p.plain + p.rope);
     tile.tokens = work.queries;
     await_earlier_kernels();
-    work.copy_rope(p, threadIdx.x, DENSE_TILE_THREADS);
-    dense_tile<true>(p.layout, p.weights, tile, [&](uint32_t query, uint32_t col, float sum) {
-        work.store_folded(p, query, col, sum);
+    constexpr uint32_t kQueryThreads = DENSE_TILE_THREADS / DENSE_TILE_TOKENS;
+    if (threadIdx.x / kQueryThreads < work.queries) {
+        work.copy_rope(p, threadIdx.x / kQueryThreads, threadIdx.x % kQueryThreads, kQueryThreads);
+    }
+    dense_tile<true>(p.layout, p.weights, tile, [&](uint32_t query, uint32_t col, float4 sums) {
+        work.store_folded(p, query, col, sums);
     });
 }
 
@@ -89,19 +103,25 @@ DEVICE void unfold_batch(const AttentionParams& p) {
     tile.input_stride = uint64_t{p.heads} * p.padded_latent;
     tile.tokens = work.queries;
     await_earlier_kernels();
-    dense_tile<false>(p.layout, p.weights, tile, [&](uint32_t query, uint32_t output, float sum) {
-        work.store_context(p, query, output, sum);
+    dense_tile<false>(p.layout, p.weights, tile, [&](uint32_t query, uint32_t output, float4 sums) {
+        const float factor = 1.0f / work.softmax_total(p, query);
+        const float4 context = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+        store_quad(work.context(p, query), output, p.value, context);
     });
 }
 
-// Adds, in order, the chunks of one round that lie within `depth`.
-template <int Chunks, int Outputs>
-DEVICE float add_chunks(float total, const float (&sums)[Chunks][Outputs], uint32_t first_term,
-                        uint32_t depth) {
-    for (int chunk = 0; chunk < Chunks && first_term + chunk * kChunkTerms < depth; ++chunk) {
-        total += sums[chunk][threadIdx.x % Outputs];
+// Asks L2 for a run of rows, so that the loads that follow need no unrolling to overlap.
+DEVICE void prefetch_rows(const AttentionParams& p, uint32_t first_row, uint32_t rows) {
+    constexpr uint32_t kMaxTileBytes = 16 << 10;
+    const uint32_t tile = first_row / TILE_ROWS + warp_id();
+    if (p.layout.bits < 32 && tile * TILE_ROWS < first_row + rows) {
+        const CachePolicy policy(false);
+        const uint32_t bytes = min(p.layout.col_tiles * tile_bytes(p.layout.bits), kMaxTileBytes);
+        const uint32_t scale_bytes = min(p.layout.groups * kGroupScaleBytes, kMaxTileBytes);
+        prefetch_to_l2(row_tile_codes(p.layout, p.weights, tile), bytes, policy);
+        prefetch_to_l2(as<uint8_t>(row_tile_scales(p.layout, p.weights, tile)), scale_bytes,
+                       policy);
     }
-    return total;
 }
 
 // A thread sums one chunk of key rows for four columns.
@@ -109,45 +129,54 @@ DEVICE void fold_single(const AttentionParams& p) {
     constexpr int kQuads = FOLD_BLOCK_OUTPUTS / 4;
     constexpr int kChunks = FOLD_THREADS / kQuads;
     constexpr int kRoundTerms = kChunks * kChunkTerms;
+    constexpr int kBatch = 8;
     __shared__ float inputs[kRoundTerms];
-    __shared__ __align__(16) float sums[kChunks][FOLD_BLOCK_OUTPUTS];
+    __shared__ float4 sums[kChunks][kQuads];
     let_next_kernel_start();
     const Projection work(p, p.padded_latent, FOLD_BLOCK_OUTPUTS, 1);
     const uint32_t chunk = threadIdx.x / kQuads;
-    const uint32_t col = threadIdx.x % kQuads * 4;
-    float total = 0.0f;
+    const uint32_t quad = threadIdx.x % kQuads;
+    const uint32_t col = work.first_output + 4 * quad;
+    prefetch_rows(p, work.first_key_row(p), p.plain);
+    await_earlier_kernels();
+    float4 total = {};
     for (uint32_t round = 0; round < p.plain; round += kRoundTerms) {
-        const uint32_t first_term = round + chunk * kChunkTerms;
-        await_earlier_kernels();
         // q may lie in host memory: both of its parts cross the bus once, and at the same time.
         if (threadIdx.x < kRoundTerms) {
             const uint32_t term = round + threadIdx.x;
             inputs[threadIdx.x] = term < p.plain ? work.q(p, 0)[term] : 0.0f;
         } else if (round == 0) {
-            work.copy_rope(p, threadIdx.x - kRoundTerms, FOLD_THREADS - kRoundTerms);
+            work.copy_rope(p, 0, threadIdx.x - kRoundTerms, FOLD_THREADS - kRoundTerms);
         }
         __syncthreads();
         float4 sum = {};
-        if (first_term < p.plain) {
-            with_reader(p.layout, p.weights, [&](auto reader) {
+        const uint32_t end = min((chunk + 1) * kChunkTerms, p.plain - round);
+        with_reader(p.layout, p.weights, [&](auto reader) {
+            const auto row = [&](uint32_t term) {
+                return work.first_key_row(p) + min(round + term, p.plain - 1);
+            };
+#pragma unroll 1
+            for (uint32_t term = chunk * kChunkTerms; term < end; term += kBatch) {
+                typename decltype(reader)::Raw raw[kBatch];
 #pragma unroll
-                for (int i = 0; i < kChunkTerms; ++i) {
-                    const uint32_t row = work.first_key_row(p) + min(first_term + i, p.plain - 1);
-                    const float4 weights = reader.quad(row, work.first_output + col);
-                    const float x = inputs[chunk * kChunkTerms + i];
-                    sum.x = fmaf(weights.x, x, sum.x);
-                    sum.y = fmaf(weights.y, x, sum.y);
-                    sum.z = fmaf(weights.z, x, sum.z);
-                    sum.w = fmaf(weights.w, x, sum.w);
+                for (int i = 0; i < kBatch; ++i) {
+                    raw[i] = reader.fetch(row(term + i), col);
                 }
-            });
-        }
-        *as<float4>(&sums[chunk][col]) = sum;
+#pragma unroll
+                for (int i = 0; i < kBatch; ++i) {
+                    add_scaled(sum, reader.decode(raw[i], row(term + i), col), inputs[term + i]);
+                }
+            }
+        });
+        sums[chunk][quad] = sum;
         __syncthreads();
-        total = add_chunks(total, sums, round, p.plain);
+#pragma unroll
+        for (int other = 0; other < kChunks; ++other) {
+            add_scaled(total, sums[other][quad], 1.0f);
+        }
     }
-    if (threadIdx.x < FOLD_BLOCK_OUTPUTS) {
-        work.store_folded(p, 0, work.first_output + threadIdx.x, total);
+    if (chunk == 0) {
+        work.store_folded(p, 0, col, total);
     }
 }
 
@@ -159,31 +188,39 @@ DEVICE void unfold_single(const AttentionParams& p) {
     let_next_kernel_start();
     const Projection work(p, p.value, UNFOLD_BLOCK_OUTPUTS, 1);
     const uint32_t chunk = threadIdx.x / UNFOLD_BLOCK_OUTPUTS;
-    const uint32_t output = work.first_output + threadIdx.x % UNFOLD_BLOCK_OUTPUTS;
+    const uint32_t lane = threadIdx.x % UNFOLD_BLOCK_OUTPUTS;
+    const uint32_t output = work.first_output + lane;
     const uint32_t row = work.first_value_row(p) + min(output, p.value - 1);
     const float* input = mixed_row(p, p.state, work.row(p, 0));
     float total = 0.0f;
+    float softmax_total = 1.0f;
     for (uint32_t round = 0; round < p.latent; round += kChunks * kChunkTerms) {
         const uint32_t first_term = round + chunk * kChunkTerms;
         float4 weights[kQuads];
         with_reader(p.layout, p.weights, [&](auto reader) {
 #pragma unroll
             for (int i = 0; i < kQuads; ++i) {
-                weights[i] = reader.quad(row, first_term + 4 * i);
+                const uint32_t col = first_term + 4 * i;
+                weights[i] = reader.decode(reader.fetch(row, col), row, col);
             }
         });
         await_earlier_kernels();
+        softmax_total = work.softmax_total(p, 0);
         float sum = 0.0f;
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
-            sum = add_dot(sum, weights[i], load_quad(input, first_term + 4 * i, p.padded_latent, true));
+            sum = add_dot(sum, weights[i],
+                          load_quad(input, first_term + 4 * i, p.padded_latent, true));
         }
         __syncthreads();
-        sums[chunk][threadIdx.x % UNFOLD_BLOCK_OUTPUTS] = sum;
+        sums[chunk][lane] = sum;
         __syncthreads();
-        total = add_chunks(total, sums, round, p.latent);
+#pragma unroll
+        for (int other = 0; other < kChunks; ++other) {
+            total += sums[other][lane];
+        }
     }
-    if (chunk == 0) {
-        work.store_context(p, 0, output, total);
+    if (chunk == 0 && output < p.value) {
+        work.context(p, 0)[output] = total * (1.0f / softmax_total);
     }
 }

@@ -6,8 +6,8 @@
 //   unfold   the value weights times that sum, divided by the softmax's total
 //
 // The tokens that a query sees in a window are cut into splits by their count alone. Each split
-// starts a fresh softmax, and splits are merged in order by the same arithmetic in whichever kernel.
-// So a query has the same bits alone, where its splits run in parallel, and in a batch.
+// starts a fresh softmax, and splits are merged in order by the same arithmetic in whichever
+// kernel. So a query has the same bits alone, where its splits run in parallel, and in a batch.
 #pragma once
 
 #include "common.cuh"
@@ -82,12 +82,6 @@ struct __align__(8) Blend {
     DEVICE float operator()(float sum, float piece) const {
         return fmaf(piece, added, __fmul_rn(sum, kept));
     }
-
-    DEVICE float4 operator()(float4 sum, float4 piece) const {
-        const Blend& blend = *this;
-        return {blend(sum.x, piece.x), blend(sum.y, piece.y), blend(sum.z, piece.z),
-                blend(sum.w, piece.w)};
-    }
 };
 
 struct __align__(8) SoftmaxStats {
@@ -109,36 +103,52 @@ struct __align__(8) SoftmaxStats {
     }
 };
 
-// A block merges the splits of one query and head.
+// A block merges the splits of one query and head. What `SoftmaxStats::merge` would give for each
+// split depends only on the largest score before it, so a thread per split finds those at once.
 DEVICE void merge_splits(const AttentionParams& p) {
-    constexpr int kBatch = 32;
-    static_assert(MAX_SPLITS <= MERGE_THREADS, "a thread fetches each split's statistics");
+    constexpr int kBatch = 16;
+    static_assert(MAX_SPLITS % kBatch == 0 && MAX_SPLITS <= MERGE_THREADS);
     __shared__ SoftmaxStats pieces[MAX_SPLITS];
+    __shared__ Blend blends[MAX_SPLITS];
     let_next_kernel_start();
     const uint64_t row = blockIdx.x;
-    const uint32_t count = Splits(p, row / p.heads).count();
+    const uint32_t count = Splits(p, blockIdx.x / p.heads).count();
+    const uint32_t split = threadIdx.x;
     await_earlier_kernels();
-    if (threadIdx.x < count) {
-        pieces[threadIdx.x] = SoftmaxStats::of(p.pieces, row * p.splits + threadIdx.x);
+    if (split < MAX_SPLITS) {
+        pieces[split] = split < count ? SoftmaxStats::of(p.pieces, row * p.splits + split)
+                                      : SoftmaxStats::empty();
     }
-    const SoftmaxStats before = p.resume ? SoftmaxStats::of(p.state, row) : SoftmaxStats::empty();
+    SoftmaxStats stats = p.resume ? SoftmaxStats::of(p.state, row) : SoftmaxStats::empty();
     __syncthreads();
-    for (uint32_t col = threadIdx.x * 4; col < p.padded_latent; col += MERGE_THREADS * 4) {
-        float4& target = *as<float4>(mixed_row(p, p.state, row) + col);
-        float4 sum = p.resume ? target : float4{};
-        SoftmaxStats stats = before;
+    if (split < MAX_SPLITS) {
+        SoftmaxStats before = stats;
+#pragma unroll kBatch
+        for (uint32_t earlier = 0; earlier < MAX_SPLITS; ++earlier) {
+            before.largest =
+                fmaxf(before.largest, earlier < split ? pieces[earlier].largest : kNoScore);
+        }
+        blends[split] = split < count ? before.merge(pieces[split]) : Blend{1.0f, 0.0f};
+    }
+    __syncthreads();
+    for (uint32_t col = threadIdx.x; col < p.padded_latent; col += MERGE_THREADS) {
+        float& target = mixed_row(p, p.state, row)[col];
+        float sum = p.resume ? target : 0.0f;
+        const float* source = mixed_row(p, p.pieces, row * p.splits) + col;
+#pragma unroll 2
         for (uint32_t first = 0; first < count; first += kBatch) {
-            float4 values[kBatch];
+            float values[kBatch];
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-                const uint64_t piece = row * p.splits + min(first + i, count - 1);
-                values[i] = *as<float4>(mixed_row(p, p.pieces, piece) + col);
+                values[i] =
+                    first + i < count ? source[uint64_t{first + i} * p.padded_latent] : 0.0f;
             }
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-                const SoftmaxStats piece = first + i < count ? pieces[first + i] : SoftmaxStats::empty();
-                const Blend blend = stats.merge(piece);
-                sum = first + i < count ? blend(sum, values[i]) : sum;
+                const Blend blend = blends[first + i];
+                sum = blend(sum, values[i]);
+                stats.largest = fmaxf(stats.largest, pieces[first + i].largest);
+                stats.total = blend(stats.total, pieces[first + i].total);
             }
         }
         target = sum;

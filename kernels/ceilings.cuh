@@ -2,7 +2,6 @@
 #pragma once
 
 #include "integer_mma.cuh"
-#include "repack.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "hopper.cuh"
@@ -26,7 +25,7 @@ DEVICE void read_ceiling(const CeilingParams& p) {
 #pragma unroll
     for (int step = 0; step < CEILING_STEPS; ++step) {
         const uint64_t index = min(first + step * FLAT_THREADS, p.count - 1);
-        const uint4 words = load_once(as<uint4>(p.memory) + index);
+        const uint4 words = load_past_l1(as<uint4>(p.memory) + index, CachePolicy(true));
         result ^= words.x ^ words.y ^ words.z ^ words.w;
     }
     keep(p, result);

@@ -85,6 +85,13 @@ DEVICE float add_dot(float sum, float4 a, float4 b) {
     return fmaf(a.w, b.w, sum);
 }
 
+DEVICE void add_scaled(float4& sums, float4 values, float factor) {
+    sums.x = fmaf(values.x, factor, sums.x);
+    sums.y = fmaf(values.y, factor, sums.y);
+    sums.z = fmaf(values.z, factor, sums.z);
+    sums.w = fmaf(values.w, factor, sums.w);
+}
+
 // Floats `col` to `col + 3` of a row of `cols`, with zeros past its end. `whole` promises that the
 // row is aligned and made of whole float4s.
 DEVICE float4 load_quad(const float* row, uint32_t col, uint32_t cols, bool whole) {
@@ -97,6 +104,21 @@ DEVICE float4 load_quad(const float* row, uint32_t col, uint32_t cols, bool whol
     quad.z = col + 2 < cols ? row[col + 2] : 0.0f;
     quad.w = col + 3 < cols ? row[col + 3] : 0.0f;
     return quad;
+}
+
+// Stores what of `quad` lies within a row of `cols`, from `col` on.
+DEVICE void store_quad(float* row, uint32_t col, uint32_t cols, float4 quad) {
+    if (col + 4 <= cols && is_aligned<float4>(row + col)) {
+        *as<float4>(row + col) = quad;
+        return;
+    }
+    const float values[4] = {quad.x, quad.y, quad.z, quad.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        if (col + i < cols) {
+            row[col + i] = values[i];
+        }
+    }
 }
 
 // The last of `count` entries whose `first_block` is at most `block`.
@@ -126,11 +148,29 @@ DEVICE void let_next_kernel_start() {
 #endif
 }
 
+// How L2 treats a read. Weights that are read once are evicted first, so that streaming them does
+// not push out activations and the kernels' own code.
+struct CachePolicy {
+    uint64_t bits = 0;
+
+    DEVICE explicit CachePolicy(bool read_once) {
+#if __CUDA_ARCH__ >= 800
+        if (read_once) {
+            asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(bits));
+        } else {
+            asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(bits));
+        }
+#endif
+    }
+};
+
 // Asks L2 for `bytes` (a multiple of 16) without holding registers. Called by a whole warp.
-DEVICE void prefetch_to_l2(const uint8_t* start, uint32_t bytes) {
+DEVICE void prefetch_to_l2(const uint8_t* start, uint32_t bytes, CachePolicy policy) {
 #if __CUDA_ARCH__ >= 900
     if (lane_id() == 0 && bytes > 0) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+                     :
+                     : "l"(start), "r"(bytes), "l"(policy.bits));
     }
 #else
     constexpr uint32_t kLineBytes = 128;
@@ -140,24 +180,26 @@ DEVICE void prefetch_to_l2(const uint8_t* start, uint32_t bytes) {
 #endif
 }
 
-// Reads of constant data that is used once: they leave L1 to the activations.
-#if __CUDA_ARCH__ >= 700
-#define LOAD_ONCE "ld.global.nc.L1::no_allocate"
+// Reads of constant data that leave L1 to the activations.
+#if __CUDA_ARCH__ >= 800
+#define LOAD_PAST_L1(operands, policy) "ld.global.nc.L1::no_allocate.L2::cache_hint" operands policy
 #else
-#define LOAD_ONCE "ld.global.nc"
+#define LOAD_PAST_L1(operands, policy) "ld.global.nc" operands ";"
 #endif
 
-DEVICE uint4 load_once(const uint4* source) {
+DEVICE uint4 load_past_l1(const uint4* source, CachePolicy policy) {
     uint4 v;
-    asm volatile(LOAD_ONCE ".v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile(LOAD_PAST_L1(".v4.u32 {%0, %1, %2, %3}, [%4]", ", %5;")
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-                 : "l"(source));
+                 : "l"(source), "l"(policy.bits));
     return v;
 }
 
-DEVICE uint2 load_once(const uint2* source) {
+DEVICE uint2 load_past_l1(const uint2* source, CachePolicy policy) {
     uint2 v;
-    asm volatile(LOAD_ONCE ".v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "l"(source));
+    asm volatile(LOAD_PAST_L1(".v2.u32 {%0, %1}, [%2]", ", %3;")
+                 : "=r"(v.x), "=r"(v.y)
+                 : "l"(source), "l"(policy.bits));
     return v;
 }
 

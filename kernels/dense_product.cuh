@@ -8,8 +8,8 @@ DEVICE const float* float_slot(const ProductParams& p, uint32_t slot) {
     return as<float>(p.activations + float_slot_offset(slot, p.stages));
 }
 
-// For a few tokens, where memory binds. A warp reads `Rows` whole rows, 16 bytes a lane. The order of
-// a sum depends on neither `Rows` nor `Tokens`, so both instances give the same bits.
+// For a few tokens, where memory binds. A warp reads `Rows` whole rows, 16 bytes a lane. The order
+// of a sum depends on neither `Rows` nor `Tokens`, so both instances give the same bits.
 template <int Rows, int Tokens, class Reader>
 DEVICE void dense_rows(const ProductParams& p, const Work& work, const Reader& reader) {
     constexpr int kBatch = 4;
@@ -23,7 +23,8 @@ DEVICE void dense_rows(const ProductParams& p, const Work& work, const Reader& r
 #pragma unroll
         for (int i = 0; i < Rows * kBatch; ++i) {
             const uint32_t row = min(first_row + i / kBatch, p.layout.rows - 1);
-            weights[i / kBatch][i % kBatch] = reader.quad(row, col + i % kBatch * kWarpCols);
+            const uint32_t at = col + i % kBatch * kWarpCols;
+            weights[i / kBatch][i % kBatch] = reader.decode(reader.fetch(row, at), row, at);
         }
 #pragma unroll
         for (int token = 0; token < Tokens; ++token) {
@@ -49,7 +50,7 @@ DEVICE void dense_rows(const ProductParams& p, const Work& work, const Reader& r
         const uint32_t token = i % Tokens;
         const float total = lanes_sum(totals[i / Tokens][i % Tokens]);
         if (lane_id() == i && row < p.layout.rows && token < work.tokens) {
-            p.output[uint64_t{work.output_row + token} * p.layout.rows + row] = total;
+            *work.output(p, token, row) = total;
         }
     }
 }
@@ -57,14 +58,15 @@ DEVICE void dense_rows(const ProductParams& p, const Work& work, const Reader& r
 template <int Rows, int Tokens>
 DEVICE void dense_row_product(const ProductParams& p) {
     let_next_kernel_start();
-    const Work work(p, blockIdx.x, Tokens);
+    const Work work(p, blockIdx.x, Tokens, 1);
     await_earlier_kernels();
-    with_reader(p.layout, work.weights, [&](auto reader) { dense_rows<Rows, Tokens>(p, work, reader); });
+    with_reader(p.layout, work.weights,
+                [&](auto reader) { dense_rows<Rows, Tokens>(p, work, reader); });
 }
 
 DEVICE void dense_tile_product(const ProductParams& p) {
     let_next_kernel_start();
-    const Work work(p, blockIdx.x, DENSE_TILE_TOKENS);
+    const Work work(p, blockIdx.x, DENSE_TILE_TOKENS, 1);
     const uint32_t rows = p.layout.rows;
     DenseTile tile;
     tile.first_row = 0;
@@ -75,9 +77,7 @@ DEVICE void dense_tile_product(const ProductParams& p) {
     tile.input_stride = p.stages * STAGE_COLS;
     tile.tokens = work.tokens;
     await_earlier_kernels();
-    dense_tile<false>(p.layout, work.weights, tile, [&](uint32_t token, uint32_t row, float sum) {
-        if (row < rows) {
-            p.output[uint64_t{work.output_row + token} * rows + row] = sum;
-        }
+    dense_tile<false>(p.layout, work.weights, tile, [&](uint32_t token, uint32_t row, float4 sums) {
+        store_quad(work.output(p, token, 0), row, rows, sums);
     });
 }

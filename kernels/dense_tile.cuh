@@ -1,9 +1,10 @@
 // A tiled f32 matrix product, for f32 weights, unusual group sizes, and attention's projections.
 //
-// A block computes 128 outputs by 64 tokens, 8 by 4 in each thread. Weights are decoded to floats on
-// their way into shared memory, so one loop serves every format and both orientations. Each chunk of
-// 32 terms is summed from zero and then added to the total, which keeps long sums accurate and lets
-// the one-query kernels in attention_project.cuh give the same bits with their chunks in parallel.
+// A block computes 128 outputs by 64 tokens, 8 by 4 in each thread. Weights are decoded to floats
+// on their way into shared memory, so one loop serves every format and both orientations. Each
+// chunk of 32 terms is summed from zero and then added to the total, which keeps long sums accurate
+// and lets the one-query kernels in attention_project.cuh give the same bits with their chunks in
+// parallel.
 #pragma once
 
 #include "weights.cuh"
@@ -33,12 +34,12 @@ struct DenseShared {
 
 // One thread's share of a chunk, on its way from global to shared memory. With `Transposed`, the
 // sums run down the matrix's columns instead of along its rows.
-template <bool Transposed>
+template <bool Transposed, class Reader>
 struct DenseChunk {
     static constexpr int kQuads = kChunkTerms * DENSE_TILE_OUTPUTS / 4 / DENSE_TILE_THREADS;
     static constexpr int kInputs = kChunkTerms * DENSE_TILE_TOKENS / DENSE_TILE_THREADS;
 
-    float4 weights[kQuads];
+    typename Reader::Raw weights[kQuads];
     float inputs[kInputs];
 
     // The first term and output of this thread's `i`th quad of weights.
@@ -47,7 +48,8 @@ struct DenseChunk {
         if (Transposed) {
             return {threadIdx.x / kOutputQuads * kQuads + i, threadIdx.x % kOutputQuads * 4};
         }
-        return {(threadIdx.x / DENSE_TILE_OUTPUTS * kQuads + i) * 4, threadIdx.x % DENSE_TILE_OUTPUTS};
+        return {(threadIdx.x / DENSE_TILE_OUTPUTS * kQuads + i) * 4,
+                threadIdx.x % DENSE_TILE_OUTPUTS};
     }
 
     // The term and token of this thread's `i`th input.
@@ -58,14 +60,19 @@ struct DenseChunk {
                 i / kRuns * (DENSE_TILE_THREADS / kRun) + threadIdx.x / kRun};
     }
 
-    template <class Reader>
-    DEVICE void load(const Reader& reader, const DenseTile& tile, uint32_t first_term) {
+    // The matrix row and column of that quad.
+    static DEVICE uint2 quad_source(const DenseTile& tile, uint32_t first_term, int i) {
+        const uint32_t term = first_term + quad_place(i).x;
+        const uint32_t output = tile.first_output + quad_place(i).y;
+        const uint32_t row = tile.first_row + min(Transposed ? term : output, tile.rows - 1);
+        return {row, Transposed ? output : term};
+    }
+
+    DEVICE void fetch(const Reader& reader, const DenseTile& tile, uint32_t first_term) {
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
-            const uint32_t term = first_term + quad_place(i).x;
-            const uint32_t output = tile.first_output + quad_place(i).y;
-            const uint32_t row = min(Transposed ? term : output, tile.rows - 1);
-            weights[i] = reader.quad(tile.first_row + row, Transposed ? output : term);
+            const uint2 source = quad_source(tile, first_term, i);
+            weights[i] = reader.fetch(source.x, source.y);
         }
 #pragma unroll
         for (int i = 0; i < kInputs; ++i) {
@@ -76,17 +83,20 @@ struct DenseChunk {
         }
     }
 
-    DEVICE void store(DenseShared& shared) const {
+    DEVICE void store(const Reader& reader, const DenseTile& tile, uint32_t first_term,
+                      DenseShared& shared) const {
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
             const uint2 place = quad_place(i);
+            const uint2 source = quad_source(tile, first_term, i);
+            const float4 quad = reader.decode(weights[i], source.x, source.y);
             if (Transposed) {
-                *as<float4>(&shared.weights[place.x][place.y]) = weights[i];
+                *as<float4>(&shared.weights[place.x][place.y]) = quad;
             } else {
-                shared.weights[place.x + 0][place.y] = weights[i].x;
-                shared.weights[place.x + 1][place.y] = weights[i].y;
-                shared.weights[place.x + 2][place.y] = weights[i].z;
-                shared.weights[place.x + 3][place.y] = weights[i].w;
+                shared.weights[place.x + 0][place.y] = quad.x;
+                shared.weights[place.x + 1][place.y] = quad.y;
+                shared.weights[place.x + 2][place.y] = quad.z;
+                shared.weights[place.x + 3][place.y] = quad.w;
             }
         }
 #pragma unroll
@@ -96,51 +106,61 @@ struct DenseChunk {
     }
 };
 
-// Calls `emit(token, output, sum)` for the tile's tokens. Outputs past the matrix are its to drop.
-template <bool Transposed, class Emit>
-DEVICE void dense_tile(const Layout& layout, const uint8_t* weights, const DenseTile& tile,
-                       Emit emit) {
-    constexpr int kTokens = 4;
-    constexpr int kOutputs = 8;
-    constexpr int kOutputThreads = DENSE_TILE_OUTPUTS / kOutputs;
-    // A thread's two quads of outputs lie half a tile apart, so a warp reads whole lines.
-    constexpr int kHalf = DENSE_TILE_OUTPUTS / 2;
-    __shared__ __align__(16) DenseShared shared;
-    const uint32_t token = threadIdx.x / kOutputThreads * kTokens;
-    const uint32_t output = threadIdx.x % kOutputThreads * 4;
+// A thread's share of the tile: four tokens by two quads of outputs. The quads lie half a tile
+// apart, so that a warp reads whole lines.
+struct DenseSums {
+    static constexpr int kTokens = 4;
+    static constexpr int kHalf = DENSE_TILE_OUTPUTS / 2;
 
-    float totals[kTokens][kOutputs] = {};
-    for (uint32_t first_term = 0; first_term < tile.depth; first_term += kChunkTerms) {
-        DenseChunk<Transposed> chunk;
-        with_reader(layout, weights, [&](auto reader) { chunk.load(reader, tile, first_term); });
-        __syncthreads();
-        chunk.store(shared);
-        __syncthreads();
-        float sums[kTokens][kOutputs] = {};
+    float4 quads[kTokens][2] = {};
+
+    static DEVICE uint32_t first_token() { return threadIdx.x / (kHalf / 4) * kTokens; }
+    static DEVICE uint32_t output(int half) { return half * kHalf + threadIdx.x % (kHalf / 4) * 4; }
+
+    DEVICE void add_chunk(const DenseShared& shared) {
+        DenseSums chunk;
 #pragma unroll
         for (int term = 0; term < kChunkTerms; ++term) {
-            const float4 x = *as<float4>(&shared.inputs[term][token]);
-            const float4 low = *as<float4>(&shared.weights[term][output]);
-            const float4 high = *as<float4>(&shared.weights[term][kHalf + output]);
-            const float xs[kTokens] = {x.x, x.y, x.z, x.w};
-            const float ws[kOutputs] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+            const float4 x = *as<float4>(&shared.inputs[term][first_token()]);
 #pragma unroll
-            for (int i = 0; i < kTokens * kOutputs; ++i) {
-                float& sum = sums[i / kOutputs][i % kOutputs];
-                sum = fmaf(ws[i % kOutputs], xs[i / kOutputs], sum);
+            for (int half = 0; half < 2; ++half) {
+                const float4 weights = *as<float4>(&shared.weights[term][output(half)]);
+                add_scaled(chunk.quads[0][half], weights, x.x);
+                add_scaled(chunk.quads[1][half], weights, x.y);
+                add_scaled(chunk.quads[2][half], weights, x.z);
+                add_scaled(chunk.quads[3][half], weights, x.w);
             }
         }
 #pragma unroll
-        for (int i = 0; i < kTokens * kOutputs; ++i) {
-            totals[i / kOutputs][i % kOutputs] += sums[i / kOutputs][i % kOutputs];
+        for (int i = 0; i < 2 * kTokens; ++i) {
+            add_scaled(quads[i / 2][i % 2], chunk.quads[i / 2][i % 2], 1.0f);
         }
     }
+};
+
+// Calls `emit(token, first output, four sums)` for the tile's tokens. Outputs past the matrix are
+// its to drop. The next chunk is on its way while this one is summed.
+template <bool Transposed, class Emit>
+DEVICE void dense_tile(const Layout& layout, const uint8_t* weights, const DenseTile& tile,
+                       Emit emit) {
+    __shared__ __align__(16) DenseShared shared;
+    DenseSums sums;
+    with_reader(layout, weights, [&](auto reader) {
+        DenseChunk<Transposed, decltype(reader)> chunk;
+        chunk.fetch(reader, tile, 0);
+        for (uint32_t first_term = 0; first_term < tile.depth; first_term += kChunkTerms) {
+            __syncthreads();
+            chunk.store(reader, tile, first_term, shared);
+            chunk.fetch(reader, tile, first_term + kChunkTerms);
+            __syncthreads();
+            sums.add_chunk(shared);
+        }
+    });
 #pragma unroll
-    for (int i = 0; i < kTokens * kOutputs; ++i) {
-        const int j = i % kOutputs;
-        if (token + i / kOutputs < tile.tokens) {
-            const uint32_t column = tile.first_output + j / 4 * kHalf + output + j % 4;
-            emit(token + i / kOutputs, column, totals[i / kOutputs][j]);
+    for (int i = 0; i < 2 * DenseSums::kTokens; ++i) {
+        const uint32_t token = DenseSums::first_token() + i / 2;
+        if (token < tile.tokens) {
+            emit(token, tile.first_output + DenseSums::output(i % 2), sums.quads[i / 2][i % 2]);
         }
     }
 }

@@ -1,7 +1,7 @@
 // Named wrappers for the sm_90a instructions: barriers, bulk copies and warpgroup MMA.
 #pragma once
 
-#include "product.cuh"
+#include "tile_sums.cuh"
 
 // A shared-memory barrier whose phase ends when all threads, and all expected bytes, have arrived.
 class Barrier {
@@ -38,12 +38,13 @@ class Barrier {
     }
 
     // Starts a copy by the copy engine, whose bytes arrive at this barrier.
-    DEVICE void copy(uint8_t* target, const uint8_t* source, uint32_t bytes) {
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
-                     "[%0], [%1], %2, [%3];"
-                     :
-                     : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(address())
-                     : "memory");
+    DEVICE void copy(uint8_t* target, const uint8_t* source, uint32_t bytes, CachePolicy policy) {
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
+            :
+            : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(address()), "l"(policy.bits)
+            : "memory");
     }
 
   private:
@@ -53,7 +54,9 @@ class Barrier {
 };
 
 // Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void publish_to_async_units() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Moves registers between a block's warpgroups.
 template <int Registers>
@@ -72,7 +75,8 @@ DEVICE uint64_t describe_planes(const uint8_t* first) {
     constexpr uint64_t kLeadingOffset = uint64_t{1} << 16;
     constexpr uint64_t kPlaneStride = uint64_t{kLimbPlaneBytes / 16} << 32;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    return (shared_address(first) & kAddressMask) / 16 | kLeadingOffset | kPlaneStride | kSwizzle128;
+    return (shared_address(first) & kAddressMask) / 16 | kLeadingOffset | kPlaneStride |
+           kSwizzle128;
 }
 
 // Orders earlier register accesses before the warpgroup MMAs that follow.
@@ -105,7 +109,7 @@ DEVICE void pin(Fragments& a) {
 #define WGMMA_PLANE(plane) "+r"(plane[0]), "+r"(plane[1]), "+r"(plane[2]), "+r"(plane[3])
 #define WGMMA_TWO_LIMBS(sums) WGMMA_PLANE(sums.limb[0]), WGMMA_PLANE(sums.limb[1])
 #define WGMMA_THREE_LIMBS(sums) WGMMA_TWO_LIMBS(sums), WGMMA_PLANE(sums.limb[2])
-#define WGMMA_FIRST_32                                                        \
+#define WGMMA_FIRST_32                                                       \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 
@@ -129,7 +133,8 @@ DEVICE void wgmma(Sums* sums, const uint32_t (&a)[4], uint64_t b, bool accumulat
             "{\n"
             ".reg .pred accumulate;\n"
             "setp.ne.u32 accumulate, %37, 0;\n"
-            "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" WGMMA_FIRST_32 "}, "
+            "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 {" WGMMA_FIRST_32
+            "}, "
             "{%32, %33, %34, %35}, %36, accumulate;\n"
             "}"
             : WGMMA_TWO_LIMBS(sums[0]), WGMMA_TWO_LIMBS(sums[1]), WGMMA_TWO_LIMBS(sums[2]),

@@ -9,6 +9,9 @@
 #include "repack.cuh"
 #include "stream_product.cuh"
 
+constexpr int kStreamThreads = STREAM_WARPS * kLanes;
+constexpr int kDenseRowThreads = DENSE_ROW_WARPS * kLanes;
+
 // `threads` per block, and registers for at least `blocks` of them on an SM.
 #define KERNEL(name, Params, threads, blocks, ...)                                         \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(PARAMS(Params) p) { \
@@ -22,11 +25,8 @@
     DEFINE(q4g64, Q4Group64)    \
     DEFINE(q4g32, Q4Group32)
 
-#ifndef STREAM_BLOCKS
-#define STREAM_BLOCKS 4
-#endif
 #define STREAM_KERNEL(name, ...) \
-    KERNEL(name, ProductParams, STREAM_WARPS* kLanes, STREAM_BLOCKS, stream_product<__VA_ARGS__>)
+    KERNEL(name, ProductParams, kStreamThreads, STREAM_BLOCKS, stream_product<__VA_ARGS__>)
 
 KERNEL(repack_code_rows, RepackParams, FLAT_THREADS, 1, repack<repack_codes>)
 KERNEL(repack_float_rows, RepackParams, FLAT_THREADS, 1, repack<repack_floats>)
@@ -34,8 +34,10 @@ KERNEL(repack_scale_rows, RepackParams, FLAT_THREADS, 1, repack<repack_scales>)
 KERNEL(prepare, PrepareParams, PREPARE_MAX_THREADS, 1, prepare_row)
 KERNEL(combine, CombineParams, FLAT_THREADS, 1, combine_rows)
 
-KERNEL(dense_one, ProductParams, DENSE_ROW_WARPS* kLanes, 12, dense_row_product<1, 1>)
-KERNEL(dense_few, ProductParams, DENSE_ROW_WARPS* kLanes, 4,
+// As many of its blocks as an SM has threads for: Turing has fewer than the rest.
+constexpr int kDenseOneBlocks = __CUDA_ARCH__ == 750 ? 8 : 12;
+KERNEL(dense_one, ProductParams, kDenseRowThreads, kDenseOneBlocks, dense_row_product<1, 1>)
+KERNEL(dense_few, ProductParams, kDenseRowThreads, 4,
        dense_row_product<DENSE_FEW_ROWS, DENSE_FEW_TOKENS>)
 KERNEL(dense_many, ProductParams, DENSE_TILE_THREADS, 2, dense_tile_product)
 
@@ -49,15 +51,17 @@ KERNEL(unfold_many, AttentionParams, DENSE_TILE_THREADS, 2, unfold_batch)
 KERNEL(ceiling_read, CeilingParams, FLAT_THREADS, 1, read_ceiling)
 KERNEL(ceiling_portable, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<Dp4aEngine>)
 
-#define PORTABLE_KERNEL(name, Format)                                \
-    KERNEL(portable_##name, ProductParams, STREAM_WARPS* kLanes, 2, \
-           stream_product<Format, 3, Dp4aEngine>)
-FOR_EACH_FORMAT(PORTABLE_KERNEL)
+#define PORTABLE_KERNELS(name, Format)                     \
+    STREAM_KERNEL(portable2_##name, Format, 2, Dp4aEngine) \
+    STREAM_KERNEL(portable4_##name, Format, 4, Dp4aEngine)
+FOR_EACH_FORMAT(PORTABLE_KERNELS)
 
 #if __CUDA_ARCH__ >= 750
-#define TENSOR_STREAM_KERNEL(name, Format) STREAM_KERNEL(stream_##name, Format, 3, S8Engine)
-FOR_EACH_FORMAT(TENSOR_STREAM_KERNEL)
-STREAM_KERNEL(stream_s4, Q4, 1, S4Engine)
+#define STREAM_KERNELS(name, Format)                   \
+    STREAM_KERNEL(stream2_##name, Format, 2, S8Engine) \
+    STREAM_KERNEL(stream4_##name, Format, 4, S8Engine)
+FOR_EACH_FORMAT(STREAM_KERNELS)
+STREAM_KERNEL(stream4_s4, Q4, 4, S4Engine)
 KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 #endif
 
@@ -65,9 +69,11 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 #include "attend_mma.cuh"
 #include "mma_product.cuh"
 
+constexpr int kMmaThreads = MMA_WARPS * kLanes;
+
 #define MMA_KERNEL(name, ...) \
-    KERNEL(name, ProductParams, MMA_WARPS* kLanes, 1, MmaProduct<__VA_ARGS__>::run)
-#define MMA_KERNELS(name, Format)                 \
+    KERNEL(name, ProductParams, kMmaThreads, 1, MmaProduct<__VA_ARGS__>::run)
+#define MMA_KERNELS(name, Format)                \
     MMA_KERNEL(mma3_##name, Format, 3, S8Engine) \
     MMA_KERNEL(mma2_##name, Format, 2, S8Engine)
 FOR_EACH_FORMAT(MMA_KERNELS)
@@ -80,7 +86,7 @@ KERNEL(attend_32, AttentionParams, ATTEND_THREADS, 1, AttendBlock<32>::run)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "wgmma_product.cuh"
 
-#define WGMMA_KERNELS(name, Format)                                                       \
+#define WGMMA_KERNELS(name, Format)                                                      \
     KERNEL(wgmma3_##name, ProductParams, WGMMA_THREADS, 1, WgmmaProduct<Format, 3>::run) \
     KERNEL(wgmma2_##name, ProductParams, WGMMA_THREADS, 1, WgmmaProduct<Format, 2>::run)
 FOR_EACH_FORMAT(WGMMA_KERNELS)

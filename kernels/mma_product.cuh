@@ -9,19 +9,24 @@
 #include "integer_mma.cuh"
 #include "tiled_product.cuh"
 
-// Copies a piece of a stage of at most `MaxBytes`, shared among `Threads` threads.
+// Copies a piece of a stage of at most `MaxBytes`, shared among `Threads` threads. It takes no
+// cache policy: with one, ptxas 13.0 can emit an illegal instruction for sm_90.
 template <int MaxBytes, int Threads>
 DEVICE void copy_async(uint8_t* stage, StageCopy copy, uint32_t thread) {
     constexpr int kPieceBytes = 16;
 #pragma unroll
     for (int first = 0; first < MaxBytes; first += Threads * kPieceBytes) {
         const uint32_t offset = first + thread * kPieceBytes;
-        if (offset < copy.bytes) {
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                         :
-                         : "r"(shared_address(stage + copy.offset + offset)), "l"(copy.source + offset)
-                         : "memory");
-        }
+        asm volatile(
+            "{\n"
+            ".reg .pred wanted;\n"
+            "setp.lt.u32 wanted, %2, %3;\n"
+            "@wanted cp.async.cg.shared.global [%0], [%1], 16;\n"
+            "}"
+            :
+            : "r"(shared_address(stage + copy.offset + offset)), "l"(copy.source + offset),
+              "r"(offset), "r"(copy.bytes)
+            : "memory");
     }
 }
 
@@ -53,51 +58,57 @@ struct MmaProduct {
     static constexpr int kStages = MMA_SHARED_BYTES / Block::kBytes;
     static_assert(kStages >= 2, "one stage must load while another is read");
 
-    static DEVICE void load(const ProductParams& p, const Work& work, uint32_t stage, uint8_t* base,
-                            uint32_t warp) {
+    // Has no branch, so that its address arithmetic can go between MMAs. A stage from `end` on
+    // copies nothing, but still counts as a batch.
+    static DEVICE void request(const ProductParams& p, const Work& work, uint32_t stage,
+                               uint32_t end, uint8_t* base, uint32_t warp) {
         constexpr int kGroupThreads = MMA_WARPS * kLanes / kGroups;
-        const StageCopy group = Block::group(p, work, stage, warp * kLanes / kGroupThreads);
+        const auto wanted = [&](StageCopy copy) {
+            copy.bytes = stage < end ? copy.bytes : 0;
+            return copy;
+        };
+        const StageCopy group = wanted(Block::group(p, work, stage, warp * kLanes / kGroupThreads));
         copy_async<Block::kGroupBytes, kGroupThreads>(base, group, threadIdx.x % kGroupThreads);
 #pragma unroll
         for (int i = 0; i < MMA_WARP_TILES; ++i) {
             const uint32_t index = warp * MMA_WARP_TILES + i;
-            copy_async<Block::kCodeBytes, kLanes>(base, Block::codes(p, work, stage, index), lane_id());
+            copy_async<Block::kCodeBytes, kLanes>(base, wanted(Block::codes(p, work, stage, index)),
+                                                  lane_id());
             if constexpr (Format::kGrouped) {
-                const StageCopy scales = Block::scales(p, work, stage, index);
+                const StageCopy scales = wanted(Block::scales(p, work, stage, index));
                 copy_async<Block::kScaleBytes, kLanes>(base, scales, lane_id());
             }
         }
+        commit_copies();
     }
 
     template <int Groups>
-    static DEVICE void multiply(const ProductParams& p, uint32_t stage, const uint8_t* base,
-                                uint32_t warp,
+    static DEVICE void multiply(const ProductParams& p, uint32_t stage, int tile,
+                                const uint8_t* base, uint32_t warp,
                                 Accumulator<Format, Limbs> (&sums)[MMA_WARP_TILES][Groups]) {
+        Fragments a[MMA_WARP_TILES];
+        float2 scales[MMA_WARP_TILES][Format::kTileScales];
 #pragma unroll
-        for (int tile = 0; tile < kStageTiles; ++tile) {
-            Fragments a[MMA_WARP_TILES];
-            float2 scales[MMA_WARP_TILES][Format::kTileScales];
+        for (int i = 0; i < MMA_WARP_TILES; ++i) {
+            const uint32_t index = warp * MMA_WARP_TILES + i;
+            a[i] = Engine::operands(Block::read_codes(base, index, tile));
 #pragma unroll
-            for (int i = 0; i < MMA_WARP_TILES; ++i) {
-                const uint32_t index = warp * MMA_WARP_TILES + i;
-                a[i] = Engine::operands(Block::read_codes(base, index, tile));
+            for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
+                const uint32_t stage_part = tile * Format::kTileScales + part;
+                scales[i][part] = Block::read_scales(p, base, stage, index, stage_part);
+            }
+        }
 #pragma unroll
-                for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
-                    const uint32_t stage_part = tile * Format::kTileScales + part;
-                    scales[i][part] = Block::read_scales(p, base, stage, index, stage_part);
-                }
+        for (int group = 0; group < Groups; ++group) {
+            uint4 b[Limbs];
+#pragma unroll
+            for (int limb = 0; limb < Limbs; ++limb) {
+                b[limb] =
+                    load_limb_fragments(base + (group * Limbs + limb) * kLimbPlaneBytes, tile);
             }
 #pragma unroll
-            for (int group = 0; group < Groups; ++group) {
-                uint4 b[Limbs];
-#pragma unroll
-                for (int limb = 0; limb < Limbs; ++limb) {
-                    b[limb] = load_limb_fragments(base + (group * Limbs + limb) * kLimbPlaneBytes, tile);
-                }
-#pragma unroll
-                for (int i = 0; i < MMA_WARP_TILES; ++i) {
-                    sums[i][group].template add_tile<Engine>(a[i], b, scales[i]);
-                }
+            for (int i = 0; i < MMA_WARP_TILES; ++i) {
+                sums[i][group].template add_tile<Engine>(a[i], b, scales[i]);
             }
         }
     }
@@ -109,45 +120,38 @@ struct MmaProduct {
         const uint32_t first = work.first_stage(p);
         const uint32_t end = work.end_stage(p);
         const auto base = [&](uint32_t stage) { return shared + stage % kStages * Block::kBytes; };
-        const auto request = [&](uint32_t stage) {
-            if (stage < end) {
-                load(p, work, stage, base(stage), warp);
-            }
-            commit_copies();
-        };
         for (uint32_t stage = first; stage < first + kStages - 1; ++stage) {
-            request(stage);
+            request(p, work, stage, end, base(stage), warp);
         }
         Accumulator<Format, Limbs> sums[MMA_WARP_TILES][Groups];
         uint32_t segment_end = first + p.segment_stages;
         for (uint32_t stage = first; stage < end; ++stage) {
             await_copies<kStages - 2>();
             __syncthreads();
-            request(stage + kStages - 1);
-            if (stage == segment_end) {
+            if (Format::kGrouped && stage == segment_end) {
                 segment_end += p.segment_stages;
 #pragma unroll
                 for (int i = 0; i < MMA_WARP_TILES * Groups; ++i) {
                     sums[i / Groups][i % Groups].next_segment();
                 }
             }
-            multiply(p, stage, base(stage), warp, sums);
+            static_assert(kStageTiles == 2);
+            multiply(p, stage, 0, base(stage), warp, sums);
+            request(p, work, stage + kStages - 1, end, base(stage + kStages - 1), warp);
+            multiply(p, stage, 1, base(stage), warp, sums);
         }
 #pragma unroll
         for (int i = 0; i < MMA_WARP_TILES; ++i) {
-            finish_row_tile<Format, kRowTiles, kGroups>(p, work, warp * MMA_WARP_TILES + i, sums[i]);
+            finish_row_tile<Format, kRowTiles, kGroups>(p, work, warp * MMA_WARP_TILES + i,
+                                                        sums[i]);
         }
     }
 
     static DEVICE void run(const ProductParams& p) {
         extern __shared__ __align__(128) uint8_t mma_shared[];
         let_next_kernel_start();
-        const Work work(p, blockIdx.x, MMA_BLOCK_TOKENS);
+        const Work work(p, blockIdx.x, MMA_BLOCK_TOKENS, p.splits);
         const uint32_t warp = warp_id();
-#pragma unroll
-        for (int i = 0; i < MMA_WARP_TILES; ++i) {
-            Block::prefetch(p, work, warp * MMA_WARP_TILES + i);
-        }
         await_earlier_kernels();
         if (work.groups() <= kGroups / 2) {
             compute<kGroups / 2>(p, work, mma_shared, warp);

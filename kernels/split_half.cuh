@@ -6,7 +6,8 @@
 
 #include "common.cuh"
 
-// The power of two that brings a set of values below 2^15, held as the biased exponent of their peak.
+// The power of two that brings a set of values below 2^15, held as the biased exponent of their
+// peak.
 struct HalfScale {
     // Below this the factor would leave the f32 range. Such values just keep fewer bits.
     static constexpr uint32_t kMinExponent = 16;
@@ -25,7 +26,9 @@ struct HalfScale {
         return __uint_as_float((2 * kBias + kPeakBits - exponent) << kMantissaBits);
     }
 
-    DEVICE float inverse() const { return __uint_as_float((exponent - kPeakBits) << kMantissaBits); }
+    DEVICE float inverse() const {
+        return __uint_as_float((exponent - kPeakBits) << kMantissaBits);
+    }
 };
 
 DEVICE uint32_t pack_halves(float first, float second) {
@@ -47,24 +50,27 @@ DEVICE float2 unpack_halves(uint32_t pair) {
     return values;
 }
 
-// A lane's two neighbouring elements of an 8 x 8 matrix.
-struct __align__(8) SplitPair {
+// Two values, as a register of high halves and one of low halves.
+struct SplitPair {
     uint32_t high;
     uint32_t low;
 
-    static DEVICE SplitPair of(float first, float second, float factor) {
+    DEVICE SplitPair(float first, float second, float factor) {
         first *= factor;
         second *= factor;
-        const uint32_t high = pack_halves(first, second);
+        high = pack_halves(first, second);
         const float2 rounded = unpack_halves(high);
-        return {high, pack_halves(first - rounded.x, second - rounded.y)};
+        low = pack_halves(first - rounded.x, second - rounded.y);
     }
+};
 
-    DEVICE SplitPair transposed() const { return {transpose(high), transpose(low)}; }
+// Four pairs, grouped as MMAs take their operands: in consecutive registers.
+struct SplitQuad {
+    uint4 high;
+    uint4 low;
 
-    static DEVICE uint32_t transpose(uint32_t pair) {
-        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
-        return pair;
+    static DEVICE SplitQuad of(SplitPair a, SplitPair b, SplitPair c, SplitPair d) {
+        return {{a.high, b.high, c.high, d.high}, {a.low, b.low, c.low, d.low}};
     }
 };
 
@@ -82,20 +88,26 @@ DEVICE void mma_f16(float (&c)[4], uint2 a, uint32_t b) {
         : "r"(a.x), "r"(a.y), "r"(b));
 }
 
-// c[16 x 8] += a[16 x 16] * b[16 x 8].
-DEVICE void split_mma(float (&c)[4], const SplitPair (&a)[4], SplitPair b0, SplitPair b1) {
-    const uint4 high = {a[0].high, a[1].high, a[2].high, a[3].high};
-    const uint4 low = {a[0].low, a[1].low, a[2].low, a[3].low};
-    mma_f16(c, low, b0.high, b1.high);
-    mma_f16(c, high, b0.low, b1.low);
-    mma_f16(c, high, b0.high, b1.high);
+// c[16 x 8] += a[16 x 16] * b[16 x 8]. `b` is two high registers and then two low ones.
+DEVICE void split_mma(float (&c)[4], const SplitQuad& a, uint4 b) {
+    mma_f16(c, a.low, b.x, b.y);
+    mma_f16(c, a.high, b.z, b.w);
+    mma_f16(c, a.high, b.x, b.y);
 }
 
-// c[16 x 8] += a[16 x 8] * b[8 x 8].
-DEVICE void split_mma(float (&c)[4], const SplitPair (&a)[2], SplitPair b) {
-    const uint2 high = {a[0].high, a[1].high};
-    const uint2 low = {a[0].low, a[1].low};
-    mma_f16(c, low, b.high);
-    mma_f16(c, high, b.low);
-    mma_f16(c, high, b.high);
+// c[16 x 8] += a[16 x 8] * b[8 x 8]. `a` is two high registers and then two low ones.
+DEVICE void split_mma(float (&c)[4], uint4 a, SplitPair b) {
+    mma_f16(c, uint2{a.z, a.w}, b.high);
+    mma_f16(c, uint2{a.x, a.y}, b.low);
+    mma_f16(c, uint2{a.x, a.y}, b.high);
+}
+
+// Four 8 x 8 matrices of halves, transposed. Each lane names one of their 32 rows.
+DEVICE uint4 load_transposed(const uint4* row) {
+    uint4 b;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return b;
 }

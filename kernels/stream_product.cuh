@@ -1,9 +1,13 @@
 // The product for a few tokens, where reading the weights is all that takes time.
 //
-// A warp streams one segment of one row tile from global memory straight into MMA operands, against
-// one token group. A block's warps take the segments of as many row tiles as fit, and meet once, in
-// shared memory, to add them. Small blocks without a pipeline keep every SM full of loads whatever
-// the matrix's shape. Activations are small enough to come through L1.
+// A warp streams one segment of one row tile from global memory straight into MMA operands. A
+// block's warps take the segments of as many row tiles as fit, and meet once, in shared memory, to
+// add them. Small blocks without a pipeline keep every SM full of loads whatever the matrix's
+// shape.
+//
+// The eight columns of an MMA hold two tokens as (middle, low, top, top) limbs, so one load through
+// L1 brings all that a tile needs for the pair. Neighbouring lanes then hold the lower and the top
+// sums of the same two rows, and trade so that each finishes one row.
 //
 // The first weights are requested before the activations exist, so the memory bus stays busy while
 // the previous kernel finishes.
@@ -12,138 +16,202 @@
 #include "integer_mma.cuh"
 #include "product.cuh"
 
-// The tiles that a warp loads together: 2 KiB, or 4 KiB of q8.
-template <class Format>
-constexpr int kBatchTiles = Format::kBits == 2 ? 8 : 4;
+// A lane's output is row `2 * quad + holds_top` of the tile, for token `quad_lane / 2` of a pair.
+DEVICE bool holds_top() { return lane_id() % 2; }
+DEVICE uint32_t lane_row() { return 2 * quad_id() + holds_top(); }
 
-template <class Format>
-class SegmentReader {
+template <class Sum>
+struct RowSums {
+    Sum top;
+    Sum lower;
+
+    DEVICE explicit RowSums(const int (&c)[4]) {
+        const int even_weight = holds_top() ? 0 : 256;
+        const Sum first = Sum{c[0]} * even_weight + c[1];
+        const Sum second = Sum{c[2]} * even_weight + c[3];
+        const Sum received = __shfl_xor_sync(kAllLanes, holds_top() ? first : second, 1);
+        top = holds_top() ? second : received;
+        lower = holds_top() ? received : first;
+    }
+};
+
+template <class Format, int Pairs, class Engine>
+class SegmentStream {
+    // The tiles that a warp loads together. More would cost registers, and so resident warps.
+    static constexpr int kTiles = Format::kBits == 2 && Pairs == 1 ? 8 : 4;
+    static_assert(kTiles <= READ_AHEAD_STAGES * kStageTiles);
+    // Exact sums move to 64 bits this often, which lets a row have any length.
+    static constexpr uint32_t kFlushTiles = 1024;
+
   public:
-    static constexpr int kTiles = kBatchTiles<Format>;
-
-    Codes<Format::kBits> codes[kTiles];
-    float2 scales[kTiles][Format::kTileScales];
-
-    DEVICE SegmentReader(const ProductParams& p, const Work& work, uint32_t row_tile, uint32_t end)
+    DEVICE SegmentStream(const ProductParams& p, const Work& work, uint32_t row_tile, uint32_t end)
         : p_(p),
-          codes_(row_tile_codes(p.layout, work.weights, row_tile)),
-          scales_(as<float2>(row_tile_scales(p.layout, work.weights, row_tile)) + quad_id()),
+          work_(work),
+          weights_(row_tile_codes(p.layout, work.weights, row_tile)),
+          scale_table_(row_tile_scales(p.layout, work.weights, row_tile) + lane_row()),
+          policy_(p.read_once),
           end_(end) {}
 
-    // Tiles past the segment's end repeat its last one.
-    DEVICE void load(uint32_t first) {
-#pragma unroll
-        for (int i = 0; i < kTiles; ++i) {
-            const uint32_t tile = min(first + i, end_ - 1);
-            codes[i] = codes[i].from_global(codes_ + uint64_t{tile} * Format::kTileBytes);
-            if constexpr (Format::kGrouped) {
-#pragma unroll
-                for (int part = 0; part < Format::kTileScales; ++part) {
-                    const uint32_t col = tile * TILE_COLS + part * kStepCols;
-                    const uint32_t group = min(col >> p_.group_shift, p_.layout.groups - 1);
-                    scales[i][part] = __ldg(scales_ + group * (TILE_ROWS / 2));
-                }
-            }
+    // Adds the tiles from `first` on to a lane's partial sums, one for each pair.
+    DEVICE void run(uint32_t first, uint64_t* partials) {
+        load_weights(first);
+        if (first + kTiles < end_) {
+            const uint32_t remaining = (end_ - first - kTiles) * Format::kTileBytes;
+            prefetch_to_l2(tile_address(first + kTiles), min(remaining, p_.prefetch_bytes),
+                           policy_);
         }
-    }
-
-    DEVICE void prefetch(uint32_t first, uint32_t count) const {
-        if (first < end_) {
-            const uint32_t tiles = min(count, end_ - first);
-            prefetch_to_l2(codes_ + uint64_t{first} * Format::kTileBytes, tiles * Format::kTileBytes);
+#pragma unroll
+        for (int pair = 0; pair < Pairs; ++pair) {
+            lines_[pair] = p_.activations + line_offset(pair, first / kStageTiles);
+        }
+        await_earlier_kernels();
+        for (uint32_t tile = first;;) {
+            multiply();
+            tile += kTiles;
+            if (tile >= end_ || (!Format::kGrouped && (tile - first) % kFlushTiles == 0)) {
+                flush(partials);
+            }
+            if (tile >= end_) {
+                return;
+            }
+            load_weights(tile);
         }
     }
 
   private:
-    const ProductParams& p_;
-    const uint8_t* codes_;
-    const float2* scales_;
-    uint32_t end_;
-};
+    DEVICE const uint8_t* tile_address(uint32_t tile) const {
+        return weights_ + uint64_t{tile} * Format::kTileBytes;
+    }
 
-// Sums tiles `first` to `end` of a row tile.
-template <class Format, int Limbs, class Engine>
-DEVICE void stream_segment(const ProductParams& p, const Work& work, uint32_t row_tile,
-                           uint32_t first, uint32_t end, uint64_t (&partials)[kLaneOutputs]) {
-    constexpr int kTiles = kBatchTiles<Format>;
-    const uint32_t ahead = p.prefetch_bytes / Format::kTileBytes;
-    SegmentReader<Format> reader(p, work, row_tile, end);
-    reader.load(first);
-    reader.prefetch(first + kTiles, ahead);
-    await_earlier_kernels();
-
-    const bool has_token = quad_id() < work.tokens;
-    const uint8_t* lines = p.activations + quad_id() * STAGE_COLS + quad_lane() * sizeof(uint4) +
-                           group_stage_offset(work.first_group(), first / kStageTiles, p.stages);
-    Accumulator<Format, Limbs> sums;
-    for (uint32_t tile = first;;) {
+    // Tiles past the segment's end are zeros.
+    DEVICE void load_weights(uint32_t first) {
+        const uint8_t* source = tile_address(first);
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
-            const uint8_t* line =
-                lines + i / kStageTiles * kGroupStageBytes + i % kStageTiles * TILE_COLS;
-            uint4 b[Limbs] = {};
-            if (has_token && tile + i < end) {
-#pragma unroll
-                for (int limb = 0; limb < Limbs; ++limb) {
-                    b[limb] = *as<uint4>(line + limb * kLimbPlaneBytes);
-                }
+            codes_[i] = {};
+            if (first + i < end_) {
+                codes_[i] = codes_[i].from_global(source + i * Format::kTileBytes, policy_);
             }
-            sums.template add_tile<Engine>(Engine::operands(reader.codes[i]), b, reader.scales[i]);
-        }
-        tile += kTiles;
-        lines += kTiles / kStageTiles * kGroupStageBytes;
-        // Moving exact sums to 64 bits this often lets a row have any length.
-        constexpr uint32_t kFlushTiles = 1024;
-        if (tile >= end || (!Format::kGrouped && (tile - first) % kFlushTiles == 0)) {
 #pragma unroll
-            for (int output = 0; output < kLaneOutputs; ++output) {
-                partials[output] += sums.partial(output);
+            for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
+                const uint32_t col = (first + i) * TILE_COLS + part * kStepCols;
+                const uint32_t group = min(col >> p_.layout.group_shift, p_.layout.groups - 1);
+                scales_[i][part] = __ldg(scale_table_ + uint64_t{group} * TILE_ROWS);
             }
-            sums = {};
-        }
-        if (tile >= end) {
-            return;
-        }
-        reader.load(tile);
-        if (ahead > 0) {
-            reader.prefetch(tile + ahead, kTiles);
         }
     }
-}
 
-template <class Format, int Limbs, class Engine>
+    // Loads have no conditions, so that they can all be issued together. Those past the segment's
+    // end stay within scratch and meet zero weights.
+    DEVICE void multiply() {
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) {
+            const Fragments a = Engine::operands(codes_[i]);
+            const int offset = i / kStageTiles * kGroupStageBytes + i % kStageTiles * TILE_COLS;
+#pragma unroll
+            for (int pair = 0; pair < Pairs; ++pair) {
+                add_tile(pair, a, *as<uint4>(lines_[pair] + offset), scales_[i]);
+            }
+        }
+#pragma unroll
+        for (int pair = 0; pair < Pairs; ++pair) {
+            lines_[pair] += kTiles / kStageTiles * kGroupStageBytes;
+        }
+    }
+
+    // Where the lane's fragments start in a stage. A missing token repeats the last one.
+    DEVICE uint64_t line_offset(int pair, uint32_t stage) const {
+        const uint32_t token = min(2 * pair + quad_id() / 4, work_.tokens - 1);
+        const uint32_t column = quad_id() % 4;
+        const uint32_t limb = column < 2 ? column + 1 : 0;
+        return group_stage_offset(work_.first_group(), stage, p_.stages) + limb * kLimbPlaneBytes +
+               (work_.first_slot % GROUP_TOKENS + token) * STAGE_COLS + quad_lane() * sizeof(uint4);
+    }
+
+    DEVICE void add_tile(int pair, const Fragments& a, uint4 b, const float* scales) {
+#pragma unroll
+        for (int part = 0; part < Format::kTileScales; ++part) {
+            int fresh[4] = {};
+            int(&c)[4] = Format::kGrouped ? fresh : exact_[pair];
+#pragma unroll
+            for (int step = 0; step < Format::kScaledSteps; ++step) {
+                Engine::multiply(c, a, part + step, b);
+            }
+            if constexpr (Format::kGrouped) {
+                const RowSums<int> sums(c);
+                scaled_[pair] = add_group(scaled_[pair], sums.top, sums.lower, scales[part]);
+            }
+        }
+    }
+
+    DEVICE void flush(uint64_t* partials) {
+#pragma unroll
+        for (int pair = 0; pair < Pairs; ++pair) {
+            if constexpr (Format::kGrouped) {
+                partials[pair] = __float_as_uint(scaled_[pair]);
+            } else {
+                const RowSums<long long> sums(exact_[pair]);
+                partials[pair] += sums.top * kTopLimbWeight + sums.lower;
+                exact_[pair][0] = exact_[pair][1] = exact_[pair][2] = exact_[pair][3] = 0;
+            }
+        }
+    }
+
+    const ProductParams& p_;
+    const Work& work_;
+    const uint8_t* weights_;
+    const float* scale_table_;
+    const CachePolicy policy_;
+    const uint32_t end_;
+
+    const uint8_t* lines_[Pairs];
+    Codes<Format::kBits> codes_[kTiles];
+    float scales_[kTiles][Format::kTileScales];
+    int exact_[Pairs][4] = {};
+    float scaled_[Pairs] = {};
+};
+
+template <class Format, int Tokens, class Engine>
 DEVICE void stream_product(const ProductParams& p) {
-    __shared__ uint64_t partials[STREAM_WARPS][kLanes][kLaneOutputs];
+    constexpr int kPairs = Tokens / 2;
+    __shared__ uint64_t partials[STREAM_WARPS][kLanes][kPairs];
     let_next_kernel_start();
-    const Work work(p, blockIdx.x, GROUP_TOKENS);
+    const Work work(p, blockIdx.x, Tokens, 1);
     const uint32_t warp = warp_id();
-    const uint32_t segment = warp % p.segment_warps;
-    const uint32_t row_tile = (work.row_block * STREAM_WARPS + warp) / p.segment_warps;
+    const uint32_t segment = warp & ((1 << p.segment_shift) - 1);
+    const uint32_t row_tile = (work.row_block * STREAM_WARPS + warp) >> p.segment_shift;
     const uint32_t segment_tiles = p.segment_stages * kStageTiles;
     const uint32_t first = segment * segment_tiles;
     const uint32_t end = min(first + segment_tiles, p.layout.col_tiles);
-    const bool has_rows = row_tile < row_tiles(p.layout);
-    const TileWriter<Format> writer(p, work, row_tile);
+    const uint32_t row = row_tile * TILE_ROWS + lane_row();
+    const bool finishes = segment == 0 && row < p.layout.rows;
+    const float* scales = row_tile_scales(p.layout, work.weights, row_tile);
+    const float scale = !Format::kGrouped && finishes ? __ldg(scales + lane_row()) : 1.0f;
 
-    uint64_t(&mine)[kLaneOutputs] = partials[warp][lane_id()];
+    uint64_t* mine = partials[warp][lane_id()];
 #pragma unroll
-    for (int output = 0; output < kLaneOutputs; ++output) {
-        mine[output] = 0;
+    for (int pair = 0; pair < kPairs; ++pair) {
+        mine[pair] = 0;
     }
-    if (has_rows && first < end) {
-        stream_segment<Format, Limbs, Engine>(p, work, row_tile, first, end, mine);
+    if (row_tile < row_tiles(p.layout) && first < end) {
+        SegmentStream<Format, kPairs, Engine>(p, work, row_tile, end).run(first, mine);
     }
-    const bool writes = has_rows && segment == 0;
-    const float2 peaks = writes ? writer.peaks(0) : float2{};
+    float peaks[kPairs];
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+        peaks[pair] = finishes ? p.peaks[work.first_slot + 2 * pair + quad_lane() / 2] : 0.0f;
+    }
     __syncthreads();
-    if (writes) {
-        typename TileWriter<Format>::Totals totals;
-        for (uint32_t other = warp; other < warp + p.segment_warps; ++other) {
 #pragma unroll
-            for (int output = 0; output < kLaneOutputs; ++output) {
-                totals[output].add(partials[other][lane_id()][output]);
+    for (int pair = 0; pair < kPairs; ++pair) {
+        const uint32_t token = 2 * pair + quad_lane() / 2;
+        if (finishes && token < work.tokens) {
+            Total<Format::kGrouped> total;
+#pragma unroll 1
+            for (uint32_t other = 0; other < 1 << p.segment_shift; ++other) {
+                total.add(partials[warp + other][lane_id()][pair]);
             }
+            *work.output(p, token, row) = result(p, total.in_top_limbs(), scale, peaks[pair]);
         }
-        writer.write(0, peaks, totals);
     }
 }

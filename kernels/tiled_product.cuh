@@ -1,7 +1,7 @@
 // What the two kernels for batches share: the shared-memory stage, and the end of a tile.
 #pragma once
 
-#include "product.cuh"
+#include "tile_sums.cuh"
 
 // A contiguous piece of a stage: where it comes from, where it goes, and how much of it exists.
 struct StageCopy {
@@ -52,14 +52,14 @@ struct Stage {
         const uint32_t count = scale_index(p, stage, kScales - 1) + 1;
         const uint32_t bytes = tile < row_tiles(p.layout) ? count * kGroupScaleBytes : 0;
         const float* source = row_tile_scales(p.layout, work.weights, tile) +
-                              (stage * STAGE_COLS >> p.group_shift) * TILE_ROWS;
+                              (stage * STAGE_COLS >> p.layout.group_shift) * TILE_ROWS;
         return {as<uint8_t>(source), kScalesOffset + index * kScaleBytes, bytes};
     }
 
     // Which of the stage's copied scales applies to its `part`th exactly summed run of columns.
     static DEVICE uint32_t scale_index(const ProductParams& p, uint32_t stage, uint32_t part) {
-        const uint32_t remaining = p.layout.groups - (stage * STAGE_COLS >> p.group_shift);
-        return min(part * (STAGE_COLS / kScales) >> p.group_shift, remaining - 1);
+        const uint32_t remaining = p.layout.groups - (stage * STAGE_COLS >> p.layout.group_shift);
+        return min(part * (STAGE_COLS / kScales) >> p.layout.group_shift, remaining - 1);
     }
 
     static DEVICE Codes<Format::kBits> read_codes(const uint8_t* base, uint32_t index, int tile) {
@@ -69,17 +69,9 @@ struct Stage {
 
     static DEVICE float2 read_scales(const ProductParams& p, const uint8_t* base, uint32_t stage,
                                      uint32_t index, uint32_t part) {
-        const uint32_t offset = index * kScaleBytes + scale_index(p, stage, part) * kGroupScaleBytes;
+        const uint32_t offset =
+            index * kScaleBytes + scale_index(p, stage, part) * kGroupScaleBytes;
         return as<float2>(base + kScalesOffset + offset)[quad_id()];
-    }
-
-    // Asks L2 for the start of a row tile's weights. Called by a whole warp.
-    static DEVICE void prefetch(const ProductParams& p, const Work& work, uint32_t index) {
-        const uint32_t first = work.first_stage(p);
-        const StageCopy start = codes(p, work, first, index);
-        const uint32_t end = min(work.end_stage(p) * kStageTiles, p.layout.col_tiles);
-        const uint32_t bytes = (end - first * kStageTiles) * Format::kTileBytes;
-        prefetch_to_l2(start.source, start.bytes > 0 ? min(bytes, p.prefetch_bytes) : 0);
     }
 };
 
@@ -152,7 +144,8 @@ DEVICE void finish_row_tile(const ProductParams& p, const Work& work, uint32_t i
             const bool present = split < p.splits && group < work.groups();
 #pragma unroll
             for (int pair = 0; pair < 2; ++pair) {
-                const ulonglong2 partials = present ? __ldcg(place(split, group, pair)) : ulonglong2{};
+                const ulonglong2 partials =
+                    present ? __ldcg(place(split, group, pair)) : ulonglong2{};
                 totals[2 * pair].add(partials.x);
                 totals[2 * pair + 1].add(partials.y);
             }

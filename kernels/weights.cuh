@@ -88,8 +88,8 @@ struct Codes {
         }
     }
 
-    static DEVICE Codes from_global(const uint8_t* tile) {
-        return read(tile, [](auto* source) { return load_once(source); });
+    static DEVICE Codes from_global(const uint8_t* tile, CachePolicy policy) {
+        return read(tile, [=](auto* source) { return load_past_l1(source, policy); });
     }
 
     static DEVICE Codes from_shared(const uint8_t* tile) {
@@ -112,50 +112,67 @@ DEVICE Fragments unpack(const Codes<Bits>& codes) {
     return fragments;
 }
 
-// The two readers below give any four neighbouring weights as floats, for the kernels that work in
-// f32. `col` is a multiple of 4. Columns past the row's end give finite filler.
+// The readers below give any four neighbouring weights as floats, for the kernels that work in f32.
+// `fetch` only issues loads, so other work can go between it and `decode`. `col` is a multiple
+// of 4. Columns past the row's end give filler.
 
 struct FloatReader {
+    using Raw = float4;
+
     const Layout& layout;
     const uint8_t* weights;
 
-    DEVICE float4 quad(uint32_t row, uint32_t col) const {
+    DEVICE Raw fetch(uint32_t row, uint32_t col) const {
         const uint32_t quads = ceil_div(layout.cols, 4);
         return __ldg(as<float4>(weights) + uint64_t{row} * quads + min(col / 4, quads - 1));
     }
+
+    DEVICE float4 decode(Raw raw, uint32_t, uint32_t) const { return raw; }
 };
 
-// `SharedScale` promises that a quad never straddles two groups.
+// `SharedScale` promises that `group_shift` applies, and that a quad never straddles two groups.
 template <bool SharedScale>
 struct CodeReader {
+    struct Raw {
+        uint32_t word;
+        float scale;
+    };
+
     const Layout& layout;
     const uint8_t* weights;
 
-    DEVICE float4 quad(uint32_t row, uint32_t col) const {
+    DEVICE Raw fetch(uint32_t row, uint32_t col) const {
         const uint32_t bits = layout.bits;
-        col = min(col, layout.col_tiles * TILE_COLS - 4);
         const uint32_t lane = row % TILE_ROWS / 2 * 4 + col % 16 / 4;
-        const uint32_t fragment = col % TILE_COLS / 16 * 2 + row % 2;
-        const uint32_t word = fragment & (bits - 1);
-        const uint32_t field = fragment >> (__ffs(bits) - 1);
+        const uint32_t word = fragment(row, col) & (bits - 1);
         const uint32_t index = (word / 4 * kLanes + lane) * words_per_load(bits) + word % 4;
-        const uint8_t* tile = row_tile_codes(layout, weights, row / TILE_ROWS) +
-                              uint64_t{col / TILE_COLS} * tile_bytes(bits);
-        const uint32_t bytes = top_aligned(__ldg(as<uint32_t>(tile) + index), bits, field);
-        const float first = scale(row, col);
+        const uint8_t* tile =
+            row_tile_codes(layout, weights, row / TILE_ROWS) +
+            uint64_t{min(col / TILE_COLS, layout.col_tiles - 1)} * tile_bytes(bits);
+        return {__ldg(as<uint32_t>(tile) + index), scale(row, col)};
+    }
+
+    DEVICE float4 decode(Raw raw, uint32_t row, uint32_t col) const {
+        const uint32_t field = fragment(row, col) >> (__ffs(layout.bits) - 1);
+        const uint32_t bytes = top_aligned(raw.word, layout.bits, field);
         float4 quad;
-        quad.x = code(bytes, 0) * first;
-        quad.y = code(bytes, 1) * (SharedScale ? first : scale(row, col + 1));
-        quad.z = code(bytes, 2) * (SharedScale ? first : scale(row, col + 2));
-        quad.w = code(bytes, 3) * (SharedScale ? first : scale(row, col + 3));
+        quad.x = code(bytes, 0) * raw.scale;
+        quad.y = code(bytes, 1) * (SharedScale ? raw.scale : scale(row, col + 1));
+        quad.z = code(bytes, 2) * (SharedScale ? raw.scale : scale(row, col + 2));
+        quad.w = code(bytes, 3) * (SharedScale ? raw.scale : scale(row, col + 3));
         return quad;
     }
 
   private:
+    static DEVICE uint32_t fragment(uint32_t row, uint32_t col) {
+        return col % TILE_COLS / 16 * 2 + row % 2;
+    }
+
     DEVICE float scale(uint32_t row, uint32_t col) const {
-        const uint32_t group = min(col / layout.group_cols, layout.groups - 1);
+        const uint32_t group = SharedScale ? col >> layout.group_shift : col / layout.group_cols;
         const float* scales = row_tile_scales(layout, weights, row / TILE_ROWS);
-        return __ldg(scales + uint64_t{group} * TILE_ROWS + row % TILE_ROWS);
+        return __ldg(scales + uint64_t{min(group, layout.groups - 1)} * TILE_ROWS +
+                     row % TILE_ROWS);
     }
 
     // Converts by placing the offset byte in a float's mantissa, since I2F runs at a quarter rate.
@@ -172,7 +189,7 @@ template <class Body>
 DEVICE void with_reader(const Layout& layout, const uint8_t* weights, Body body) {
     if (layout.bits == 32) {
         body(FloatReader{layout, weights});
-    } else if (layout.groups == 1 || layout.group_cols % 4 == 0) {
+    } else if (layout.group_shift >= 2) {
         body(CodeReader<true>{layout, weights});
     } else {
         body(CodeReader<false>{layout, weights});

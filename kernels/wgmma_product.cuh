@@ -2,8 +2,8 @@
 //
 // A block computes 192 rows by 64 tokens, and loops over such tiles so that the next one's loads
 // overlap this one's stores. Three warpgroups multiply, 64 rows each, with the weights as the
-// register operand and the limbs of 32 tokens as N. Each waits for its own MMAs: while it unpacks or
-// applies grouped scales, the other two keep the tensor cores busy.
+// register operand and the limbs of 32 tokens as N. Each waits for its own MMAs: while it unpacks
+// or applies grouped scales, the other two keep the tensor cores busy.
 //
 // A fourth warpgroup feeds a ring of stages by bulk copies, one warp each for activations, weights
 // and scales. Only the first of these waits for the previous kernel.
@@ -47,9 +47,10 @@ struct WgmmaProduct {
 
     // Each of the first `Pieces` lanes copies one piece of every stage.
     template <int Pieces, class Piece>
-    static DEVICE void feed(const ProductParams& p, Ring ring, Piece piece) {
+    static DEVICE void feed(const ProductParams& p, Ring ring, bool read_once, Piece piece) {
+        const CachePolicy policy(read_once);
         for (uint32_t block = blockIdx.x; block < p.blocks; block += gridDim.x) {
-            const Work work(p, block, WGMMA_BLOCK_TOKENS);
+            const Work work(p, block, WGMMA_BLOCK_TOKENS, p.splits);
             const uint32_t end = work.end_stage(p);
             for (uint32_t stage = work.first_stage(p); stage < end; ++stage) {
                 const StageCopy copy = piece(p, work, stage, lane_id());
@@ -61,7 +62,7 @@ struct WgmmaProduct {
                 }
                 __syncwarp();
                 if (bytes > 0) {
-                    ring.filled().copy(ring.base() + copy.offset, copy.source, bytes);
+                    ring.filled().copy(ring.base() + copy.offset, copy.source, bytes, policy);
                 }
                 ring.advance();
             }
@@ -133,7 +134,8 @@ struct WgmmaProduct {
 
     // Computes a tile's first `Groups` token groups.
     template <int Groups>
-    static DEVICE void compute(const ProductParams& p, const Work& work, Ring& ring, uint32_t warp) {
+    static DEVICE void compute(const ProductParams& p, const Work& work, Ring& ring,
+                               uint32_t warp) {
         Accumulator<Format, Limbs> sums[Groups];
         LimbSums<Limbs> exact[kWgmmaGroups];
         const uint32_t end = work.end_stage(p);
@@ -162,10 +164,9 @@ struct WgmmaProduct {
     }
 
     static DEVICE void multiply_tiles(const ProductParams& p, Ring ring, uint32_t warp) {
-        Block::prefetch(p, Work(p, blockIdx.x, WGMMA_BLOCK_TOKENS), warp);
         await_earlier_kernels();
         for (uint32_t block = blockIdx.x; block < p.blocks; block += gridDim.x) {
-            const Work work(p, block, WGMMA_BLOCK_TOKENS);
+            const Work work(p, block, WGMMA_BLOCK_TOKENS, p.splits);
             if (work.groups() <= kWgmmaGroups) {
                 compute<kWgmmaGroups>(p, work, ring, warp);
             } else {
@@ -193,11 +194,11 @@ struct WgmmaProduct {
             shrink_registers<kFeederRegisters>();
             if (warp == WGMMA_WARPS) {
                 await_earlier_kernels();
-                feed<kGroups>(p, ring, Block::group);
+                feed<kGroups>(p, ring, false, Block::group);
             } else if (warp == WGMMA_WARPS + 1) {
-                feed<WGMMA_WARPS>(p, ring, Block::codes);
+                feed<WGMMA_WARPS>(p, ring, p.read_once, Block::codes);
             } else if (warp == WGMMA_WARPS + 2 && Format::kGrouped) {
-                feed<WGMMA_WARPS>(p, ring, Block::scales);
+                feed<WGMMA_WARPS>(p, ring, p.read_once, Block::scales);
             }
         }
     }

@@ -18,7 +18,7 @@ impl DeviceSpan<'_> {
     ///
     /// # Safety
     /// The range must stay allocated, and be used by nothing else, until the work queued on it
-    /// has finished. On the CPU backend it must be host memory.
+    /// has finished.
     pub unsafe fn from_raw(address: u64, bytes: usize) -> Self {
         Self { address: Address(address), bytes, owner: PhantomData }
     }

@@ -195,7 +195,7 @@ pub(crate) trait Backend: Send {
 
     fn alloc(&mut self, bytes: usize) -> Result<Address>;
     fn free(&mut self, address: Address);
-    /// Whether kernels may touch this range, as far as can be known.
+    /// Whether kernels may touch this range.
     fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool>;
     /// Scratch for the layer above. Its content lasts until the next call to this.
     fn workspace(&mut self, bytes: usize) -> Result<Address>;

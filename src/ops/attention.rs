@@ -41,14 +41,12 @@ pub fn attention(
     ensure!(cache.tokens <= i32::MAX as usize, "T must be a 32-bit integer");
     cache.latent.check_shape("latent", cache.tokens, shape.latent)?;
     cache.rope.check_shape("rope", cache.tokens, shape.rope)?;
-    context.check_apart_from("latent", &cache.latent)?;
-    context.check_apart_from("rope", &cache.rope)?;
     let widths = (shape.heads * (shape.plain + shape.rope), shape.heads * shape.value);
     let rows = Rows::new(q, context, queries, widths)?;
 
     let mut backend = kv_b.device().lock()?;
-    cache.latent.check_memory("latent", &mut *backend)?;
-    cache.rope.check_memory("rope", &mut *backend)?;
+    rows.check_input("latent", &cache.latent, &mut *backend)?;
+    rows.check_input("rope", &cache.rope, &mut *backend)?;
     let cache = make_resident(cache, &mut *backend)?;
     let chunking = Chunking { efficient_rows: EFFICIENT_QUERIES, ..Chunking::default() };
     rows.run(&mut *backend, chunking, None, |backend, chunk| {

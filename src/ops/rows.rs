@@ -81,7 +81,6 @@ impl<'a> Rows<'a> {
     ) -> Result<Self> {
         input.check_shape("the input", count, widths.0)?;
         output.as_input().check_shape("the output", count, widths.1)?;
-        output.check_apart_from("the input", &input)?;
         Ok(Self {
             input,
             output,
@@ -149,10 +148,10 @@ impl<'a> Rows<'a> {
         Ok(Chunk { rows, input, output })
     }
 
-    /// Refuses device memory that the backend cannot use.
-    pub fn check_memory(&self, backend: &mut dyn Backend) -> Result<()> {
-        self.input.check_memory("the input", backend)?;
-        self.output.as_input().check_memory("the output", backend)
+    /// Refuses device memory that the backend cannot use, or that the output would overwrite.
+    pub fn check_input(&self, name: &str, input: &Input, backend: &mut dyn Backend) -> Result<()> {
+        input.check_memory(name, backend)?;
+        self.output.check_apart_from(name, input)
     }
 
     /// Calls `work` to queue each chunk. With `times`, waits after every phase and adds its time.
@@ -163,7 +162,8 @@ impl<'a> Rows<'a> {
         times: Option<&mut PhaseTimes>,
         mut work: impl FnMut(&mut dyn Backend, &Chunk) -> Result<()>,
     ) -> Result<()> {
-        self.check_memory(backend)?;
+        self.output.as_input().check_memory("the output", backend)?;
+        self.check_input("the input", &self.input, backend)?;
         let result = match times {
             Some(times) => self.run_timed(backend, chunking, times, &mut work),
             None => self.run_overlapped(backend, chunking, &mut work),

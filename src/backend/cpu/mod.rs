@@ -32,8 +32,8 @@ fn refill(buffer: &mut Vec<f32>, bytes: usize) -> Result<Address> {
 }
 
 fn view<'a>(address: Address, bytes: usize) -> &'a [u8] {
-    // SAFETY: addresses are this backend's own or come from a `DeviceSpan`, whose maker vouches
-    // for them. The layer above checks lengths, and no view is kept across a write to its range.
+    // SAFETY: the layer above has checked that the range is this backend's own or a borrowed host
+    // slice, and holds our lock. No view is kept across a write to its range.
     unsafe { std::slice::from_raw_parts(address.as_ptr(), bytes) }
 }
 
@@ -107,11 +107,9 @@ impl Backend for CpuBackend {
         }
     }
 
-    /// Any host memory will do, but a range that starts in one of our allocations must end in it.
     fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool> {
         let before = self.allocations.range(..=address).next_back();
-        let end = before.map(|(&start, &(_, size))| start + size);
-        Ok(end.is_none_or(|end| address >= end || address + bytes <= end))
+        Ok(before.is_some_and(|(&start, &(_, size))| address + bytes <= start + size))
     }
 
     fn workspace(&mut self, bytes: usize) -> Result<Address> {

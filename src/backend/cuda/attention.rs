@@ -77,6 +77,7 @@ impl Engine {
             window_tokens: 0,
             resume: 0,
             splits: plan.splits as u32,
+            merges_in_shared: plan.merges_in_shared.into(),
         })
     }
 

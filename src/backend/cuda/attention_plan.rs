@@ -4,6 +4,7 @@ use super::engine::SCRATCH_BYTES;
 use super::kernels::{Abilities, Kernel, Launch};
 use super::params::*;
 use crate::backend::{AttentionShape, WORKSPACE_BYTES};
+use crate::settings::Tier;
 
 /// The longest stretch of the cache that one `attend` launch covers.
 const MAX_WINDOW_TOKENS: usize = 1 << 16;
@@ -33,6 +34,8 @@ pub(super) struct Plan {
     head_blocks: usize,
     /// Blocks for each query's window, or 0 if one block takes it whole.
     pub splits: usize,
+    /// Needs more than the 99 KiB of shared memory that the `mma` tier keeps to.
+    pub merges_in_shared: bool,
     pub batch_queries: usize,
 }
 
@@ -70,7 +73,9 @@ impl Plan {
             (Kernel::AttendAny, ATTEND_PLAIN_HEADS as usize, most_splits)
         };
         let head_blocks = shape.heads.div_ceil(block_heads);
-        let mut plan = Self { shape, attend, head_blocks, splits, batch_queries: 1 };
+        let merges_in_shared = splits == 0 && abilities.tier == Tier::Wgmma;
+        let mut plan =
+            Self { shape, attend, head_blocks, splits, merges_in_shared, batch_queries: 1 };
         let fitting = (SCRATCH_BYTES / size_of::<f32>() / plan.offsets().end).max(1);
         plan.batch_queries = queries.div_ceil(queries.div_ceil(fitting));
         plan
@@ -116,9 +121,11 @@ impl Plan {
     }
 
     pub fn attend(&self, queries: usize) -> Launch {
-        let launch = self.attend.on(queries * self.head_blocks * self.splits.max(1));
-        // Only a block that merges its own splits keeps sums in shared memory.
-        Launch { shared_bytes: if self.splits == 0 { launch.shared_bytes } else { 0 }, ..launch }
+        let mut launch = self.attend.on(queries * self.head_blocks * self.splits.max(1));
+        if self.merges_in_shared {
+            launch.shared_bytes += ATTEND_MERGED_BYTES;
+        }
+        launch
     }
 
     pub fn merge(&self, queries: usize) -> Option<Launch> {
@@ -131,7 +138,6 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::settings::Tier;
 
     const HOPPER: Abilities =
         Abilities { tier: Tier::Wgmma, tiled_mma: true, s4: false, multiprocessors: 132 };

@@ -3,18 +3,21 @@
 //! The caller always copies too and never waits for a helper to wake, so the pool cannot make a
 //! copy slower by more than a piece.
 
+use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-const PIECE_BYTES: usize = 64 << 10;
-/// Below this, waking helpers costs about as much as it saves.
-const MIN_SHARED_BYTES: usize = 512 << 10;
-/// How long a helper looks for more work before it sleeps. Waking takes tens of microseconds,
-/// which is as long as one copy of a transfer.
-const LINGER: Duration = Duration::from_micros(300);
+use super::uncached::copy_past_cache;
+
+const PIECE_BYTES: usize = 32 << 10;
+/// Below this, handing out pieces costs about as much as it saves.
+const MIN_SHARED_BYTES: usize = 128 << 10;
+/// How long a helper looks for more work before it sleeps. Waking takes as long as a whole
+/// copy of a few megabytes, and this spans the kernels between a call's input and its output.
+const LINGER: Duration = Duration::from_millis(1);
 const MAX_DEFAULT_THREADS: usize = 7;
 
 /// Addresses are kept as integers: they are used only between a piece's claim and its completion,
@@ -38,7 +41,9 @@ impl Job {
             let (source, target) =
                 ((self.source + start) as *const u8, (self.target + start) as *mut u8);
             // SAFETY: the piece is within both slices, which are still borrowed, and is ours alone.
-            unsafe { std::ptr::copy_nonoverlapping(source, target, bytes) };
+            let (target, source) =
+                unsafe { (from_raw_parts_mut(target, bytes), from_raw_parts(source, bytes)) };
+            copy_past_cache(target, source);
             self.completed.fetch_add(bytes, Ordering::Release);
         }
     }
@@ -105,9 +110,19 @@ impl CopyPool {
         })
     }
 
+    /// Copies from pinned memory. A small result stays in the cache, since the caller reads it next.
+    pub fn copy_out(&self, target: &mut [u8], source: &[u8]) {
+        if source.len() < MIN_SHARED_BYTES {
+            target.copy_from_slice(source);
+        } else {
+            self.copy(target, source);
+        }
+    }
+
+    /// Copies past the cache, with helpers if it is worth it.
     pub fn copy(&self, target: &mut [u8], source: &[u8]) {
         if self.threads == 0 || source.len() < MIN_SHARED_BYTES {
-            return target.copy_from_slice(source);
+            return copy_past_cache(target, source);
         }
         assert_eq!(target.len(), source.len());
         self.started.call_once(|| self.spawn_helpers());

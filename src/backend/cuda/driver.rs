@@ -1,7 +1,7 @@
 //! The NVIDIA driver's entry points, looked up once at run time.
 //!
-//! cudarc finds the library and supplies the types. The function pointers are our own, because
-//! cudarc's panic on a missing symbol and return a closed enum that newer drivers overstep.
+//! cudarc supplies the types. The function pointers are our own, because cudarc's panic on a
+//! missing symbol and return a closed enum that newer drivers overstep.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
@@ -10,6 +10,7 @@ use cudarc::driver::sys::{
     self, CUcontext, CUevent, CUfunction, CUlaunchConfig, CUmemAccessDesc, CUmemAllocationProp,
     CUmodule, CUstream,
 };
+use libloading::Library;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -21,6 +22,9 @@ pub(super) const OUT_OF_MEMORY: Status = 2;
 pub(super) const NOT_FOUND: Status = 500;
 pub(super) const NOT_READY: Status = 600;
 
+/// The versioned name comes first: a plain `libcuda.so` is often the toolkit's stub for linking.
+const LIBRARY_NAMES: [&str; 3] = ["libcuda.so.1", "libcuda.so", "nvcuda.dll"];
+
 macro_rules! driver_functions {
     ($($name:ident($($argument:ty),*);)*) => {
         #[allow(non_snake_case)]
@@ -29,8 +33,8 @@ macro_rules! driver_functions {
         }
 
         impl Driver {
-            fn resolve() -> Result<Self> {
-                Ok(Self { $($name: symbol(stringify!($name))?,)* })
+            fn resolve(library: &'static Library) -> Result<Self> {
+                Ok(Self { $($name: symbol(library, stringify!($name))?,)* })
             }
         }
     };
@@ -90,9 +94,9 @@ macro_rules! call {
 }
 pub(super) use call;
 
-fn symbol<F: Copy>(name: &str) -> Result<F> {
-    // SAFETY: `load` has seen that the library opens, and `F` is the prototype from cuda.h.
-    let found = unsafe { sys::culib().get::<F>(name.as_bytes()) };
+fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
+    // SAFETY: the library is never closed, and `F` is the prototype from cuda.h.
+    let found = unsafe { library.get::<F>(name.as_bytes()) };
     found.map(|function| *function).map_err(|_| {
         Error::device(format!("the NVIDIA driver lacks {name}: it is older than CUDA 12"))
     })
@@ -110,10 +114,10 @@ impl Driver {
 
     fn load() -> Result<Self> {
         // SAFETY: loading libcuda runs only its own initialisers.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(Error::device("no NVIDIA driver: libcuda cannot be loaded"));
-        }
-        Self::resolve()
+        let library = LIBRARY_NAMES.iter().find_map(|&name| unsafe { Library::new(name) }.ok());
+        let library = library
+            .ok_or_else(|| Error::device("no NVIDIA driver: libcuda.so.1 cannot be loaded"))?;
+        Self::resolve(Box::leak(Box::new(library)))
     }
 
     pub fn gpu_count(&self) -> Result<usize> {

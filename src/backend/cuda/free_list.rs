@@ -18,7 +18,13 @@ impl FreeList {
 
     /// Takes `length` bytes from the start of the smallest range that has them.
     pub fn take(&mut self, length: usize) -> Option<usize> {
-        let &(available, start) = self.by_length.range((length, 0)..).next()?;
+        self.take_where(length, |_| true)
+    }
+
+    /// The same, among the ranges whose start `suits`.
+    pub fn take_where(&mut self, length: usize, suits: impl Fn(usize) -> bool) -> Option<usize> {
+        let &(available, start) =
+            self.by_length.range((length, 0)..).find(|range| suits(range.1))?;
         self.remove(start);
         if available > length {
             self.insert(start + length, available - length);
@@ -87,6 +93,7 @@ mod tests {
         let starts = [100, 100, 100].map(|length| list.take(length));
         assert_eq!(starts, [Some(0), Some(100), Some(200)]);
         list.give_back(100, 100);
+        assert_eq!(list.take_where(100, |start| start != 100), Some(300));
         assert_eq!(list.take(100), Some(100));
     }
 }

@@ -59,10 +59,26 @@ impl Heap {
 
     pub fn alloc(&mut self, bytes: usize) -> Result<Address> {
         let length = bytes.next_multiple_of(ALIGNMENT);
+        let start = self.place_anywhere(length).or_else(|error| {
+            // On a full device, a worse fit will do if its memory is mapped already.
+            let mapped =
+                |start| extents_of(start, length).all(|index| self.extents.contains_key(&index));
+            let start = self.free.take_where(length, mapped).ok_or(error)?;
+            self.claim(start, length)
+        })?;
+        Ok(self.space.start + start)
+    }
+
+    fn place_anywhere(&mut self, length: usize) -> Result<usize> {
         if length > UNCHECKED_BYTES && length - UNCHECKED_BYTES > self.context.mem_info()?.free {
-            return Err(Error::out_of_memory(bytes));
+            return Err(Error::out_of_memory(length));
         }
-        let start = self.free.take(length).ok_or_else(|| Error::out_of_memory(bytes))?;
+        let start = self.free.take(length).ok_or_else(|| Error::out_of_memory(length))?;
+        self.claim(start, length)
+    }
+
+    /// Puts memory behind a range that was taken from the free list, or else gives it back.
+    fn claim(&mut self, start: usize, length: usize) -> Result<usize> {
         let needed = extents_of(start, length);
         for index in needed.clone() {
             if let Err(error) = self.occupy(index) {
@@ -71,7 +87,7 @@ impl Heap {
                 return Err(error);
             }
         }
-        Ok(self.space.start + start)
+        Ok(start)
     }
 
     pub fn free(&mut self, address: Address, bytes: usize) {

@@ -29,7 +29,6 @@ pub(super) const WARP_THREADS: u32 = 32;
 /// Code built for this architecture or a later one can start before the previous kernel ends.
 const DEPENDENT_LAUNCH_ARCH: i32 = 90;
 
-/// The numbers are limbs, except that of `Attend`, which is heads per block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {
     RepackCodes,
@@ -40,15 +39,20 @@ pub(super) enum Kernel {
     DenseOne,
     DenseFew,
     DenseMany,
-    Portable(Codes),
-    Stream(Codes),
+    /// With the tokens per block.
+    Portable(Codes, u32),
+    /// With the tokens per block.
+    Stream(Codes, u32),
     StreamS4,
+    /// With the limbs.
     Mma(Codes, u32),
     MmaS4,
+    /// With the limbs.
     Wgmma(Codes, u32),
     FoldOne,
     FoldMany,
     AttendAny,
+    /// With the heads per block.
     Attend(u32),
     Merge,
     UnfoldOne,
@@ -74,16 +78,21 @@ impl Kernel {
         ]);
         all.extend([Tier::Portable, Tier::Mma, Tier::Wgmma].map(MultiplyCeiling));
         for codes in Codes::ALL {
-            all.extend([Portable(codes), Stream(codes), Mma(codes, 2), Mma(codes, 3)]);
-            all.extend([Wgmma(codes, 2), Wgmma(codes, 3)]);
+            all.extend([
+                Portable(codes, 2),
+                Portable(codes, 4),
+                Stream(codes, 2),
+                Stream(codes, 4),
+            ]);
+            all.extend([Mma(codes, 2), Mma(codes, 3), Wgmma(codes, 2), Wgmma(codes, 3)]);
         }
         all
     }
 
     fn name(self) -> String {
         let fixed = match self {
-            Self::Portable(codes) => return format!("portable_{codes}"),
-            Self::Stream(codes) => return format!("stream_{codes}"),
+            Self::Portable(codes, tokens) => return format!("portable{tokens}_{codes}"),
+            Self::Stream(codes, tokens) => return format!("stream{tokens}_{codes}"),
             Self::Mma(codes, limbs) => return format!("mma{limbs}_{codes}"),
             Self::Wgmma(codes, limbs) => return format!("wgmma{limbs}_{codes}"),
             Self::Attend(heads) => return format!("attend_{heads}"),
@@ -96,7 +105,7 @@ impl Kernel {
             Self::DenseOne => "dense_one",
             Self::DenseFew => "dense_few",
             Self::DenseMany => "dense_many",
-            Self::StreamS4 => "stream_s4",
+            Self::StreamS4 => "stream4_s4",
             Self::MmaS4 => "mma1_s4",
             Self::FoldOne => "fold_one",
             Self::FoldMany => "fold_many",
@@ -109,7 +118,7 @@ impl Kernel {
         fixed.to_owned()
     }
 
-    /// Threads per block, and the most dynamic shared memory that a block asks for.
+    /// Threads per block, and bytes of dynamic shared memory.
     fn resources(self) -> (u32, u32) {
         use Kernel::*;
         match self {
@@ -118,12 +127,12 @@ impl Kernel {
             Prepare => (PREPARE_MAX_THREADS, 0),
             DenseOne | DenseFew => (DENSE_ROW_WARPS * WARP_THREADS, 0),
             DenseMany | FoldMany | UnfoldMany => (DENSE_TILE_THREADS, 0),
-            Portable(_) | Stream(_) | StreamS4 => (STREAM_WARPS * WARP_THREADS, 0),
+            Portable(..) | Stream(..) | StreamS4 => (STREAM_WARPS * WARP_THREADS, 0),
             Mma(..) | MmaS4 => (MMA_WARPS * WARP_THREADS, MMA_SHARED_BYTES),
             Wgmma(..) => (WGMMA_THREADS, WGMMA_SHARED_BYTES),
             FoldOne | UnfoldOne => (FOLD_THREADS, 0),
             AttendAny => (ATTEND_THREADS, 0),
-            Attend(heads) => (ATTEND_THREADS, heads * ATTEND_MAX_LATENT * size_of::<f32>() as u32),
+            Attend(_) => (ATTEND_THREADS, ATTEND_SHARED_BYTES),
             Merge => (MERGE_THREADS, 0),
         }
     }
@@ -193,6 +202,11 @@ impl Kernels {
         for kernel in Kernel::all() {
             kernels.look_up(kernel)?;
         }
+        if kernels.functions.contains_key(&Kernel::MultiplyCeiling(Tier::Wgmma)) {
+            for kernel in [Kernel::Attend(16), Kernel::Attend(32)] {
+                kernels.allow_shared_bytes(kernel, ATTEND_SHARED_BYTES + ATTEND_MERGED_BYTES)?;
+            }
+        }
         let mut arch = 0;
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_PTX_VERSION;
         // SAFETY: the function is live, and the output is a live local.
@@ -215,13 +229,19 @@ impl Kernels {
             NOT_FOUND => return Ok(()),
             status => driver.check("cuModuleGetFunction", status)?,
         }
+        self.functions.insert(kernel, Handle(function));
+        self.allow_shared_bytes(kernel, kernel.resources().1)
+    }
+
+    fn allow_shared_bytes(&self, kernel: Kernel, bytes: u32) -> Result<()> {
         let attribute = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the function is live.
         unsafe {
-            call!(driver, cuFuncSetAttribute(function, attribute, kernel.resources().1 as i32))
-        }?;
-        self.functions.insert(kernel, Handle(function));
-        Ok(())
+            call!(
+                self.context.driver,
+                cuFuncSetAttribute(self.function(kernel)?, attribute, bytes as i32)
+            )
+        }
     }
 
     fn function(&self, kernel: Kernel) -> Result<CUfunction> {

@@ -38,6 +38,11 @@ impl Layout {
             Format::Q4Grouped { group } => group.min(spec.cols()) as u32,
             _ => cols,
         };
+        let group_shift = match group_cols {
+            _ if group_cols == cols => u32::BITS - 1,
+            _ if group_cols.is_power_of_two() => group_cols.ilog2(),
+            _ => 0,
+        };
         let mut layout = Self {
             scales_offset: 0,
             rows,
@@ -45,6 +50,7 @@ impl Layout {
             bits: spec.format().bits() as u32,
             col_tiles: cols.div_ceil(TILE_COLS),
             group_cols,
+            group_shift,
             groups: spec.scales_per_row() as u32,
         };
         layout.scales_offset = layout.weight_bytes(spec.rows()) as u64;

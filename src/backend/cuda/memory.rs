@@ -119,14 +119,13 @@ impl PinnedMemory {
         }
     }
 
-    /// Queues a copy from the device to the start of this memory.
-    pub fn receive(&mut self, source: Address, bytes: usize, stream: &Stream) -> Result<()> {
-        let target = self.start_of(&(0..bytes)).cast();
+    pub fn receive(&mut self, range: Range<usize>, source: Address, stream: &Stream) -> Result<()> {
+        let target = self.start_of(&range).cast();
         // SAFETY: the host range is within the allocation, whose drop waits for the copy.
         unsafe {
             call!(
                 self.context.driver,
-                cuMemcpyDtoHAsync_v2(target, source.0, bytes, stream.handle.0)
+                cuMemcpyDtoHAsync_v2(target, source.0, range.len(), stream.handle.0)
             )
         }
     }

@@ -1,7 +1,7 @@
 //! The backend for NVIDIA GPUs.
 //!
 //! - Driver objects: `driver`, `context`, `memory`, `kernels`.
-//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `copy_pool`.
+//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `copy_pool`, `uncached`.
 //! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`.
 //! - Launches: `engine`, `weights`, `products`, `attention`, `ceilings`, with `params`.
 
@@ -22,6 +22,7 @@ mod product_plan;
 mod products;
 mod ring;
 mod staging;
+mod uncached;
 mod weights;
 
 use std::collections::BTreeMap;

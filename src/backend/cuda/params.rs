@@ -25,6 +25,10 @@ pub const PREPARE_THREAD_COLS: u32 = 16;
 pub const PREPARE_MAX_THREADS: u32 = 1024;
 
 pub const STREAM_WARPS: u32 = 8;
+/// Blocks of the streaming kernel that an SM has registers for.
+pub const STREAM_BLOCKS: u32 = 4;
+/// The streaming kernel may read this many stages of a token group past the last activations.
+pub const READ_AHEAD_STAGES: u32 = 4;
 
 pub const MMA_WARPS: u32 = 8;
 pub const MMA_WARP_TILES: u32 = 2;
@@ -52,6 +56,10 @@ pub const FOLD_BLOCK_OUTPUTS: u32 = 256;
 pub const UNFOLD_BLOCK_OUTPUTS: u32 = 32;
 
 pub const ATTEND_THREADS: u32 = 256;
+/// One step of 16 tokens, split into halves.
+pub const ATTEND_SHARED_BYTES: u32 = 32 * 1024;
+/// Further shared memory, where there is room, for the sums of the splits merged so far.
+pub const ATTEND_MERGED_BYTES: u32 = 64 * 1024;
 /// The widest caches that the tensor-core attention kernel takes.
 pub const ATTEND_MAX_LATENT: u32 = 512;
 pub const ATTEND_MAX_ROPE: u32 = 64;
@@ -61,7 +69,7 @@ pub const ATTEND_PLAIN_HEADS: u32 = 8;
 pub const MAX_SPLITS: u32 = 64;
 /// ...of at least this many tokens.
 pub const MIN_SPLIT_TOKENS: u32 = 128;
-pub const MERGE_THREADS: u32 = 128;
+pub const MERGE_THREADS: u32 = 512;
 
 /// Threads per block of the simple one-thread-per-value kernels.
 pub const FLAT_THREADS: u32 = 256;
@@ -84,6 +92,8 @@ pub struct Layout {
     pub col_tiles: u32,
     /// Columns that share a scale.
     pub group_cols: u32,
+    /// Column `c` has scale number `c >> group_shift`. Zero if no shift can say that.
+    pub group_shift: u32,
     /// Scales per row.
     pub groups: u32,
 }
@@ -162,18 +172,18 @@ pub struct ProductParams {
     pub arrivals: *mut u32,
     /// Turns a sum of top limbs into a sum of `weight * x / peak`.
     pub unit: f32,
-    /// Column `c` has scale number `c >> group_shift`.
-    pub group_shift: u32,
+    /// Whether only one block reads each weight.
+    pub read_once: u32,
     pub stages: u32,
     pub segment_stages: u32,
-    /// Warps that share a row tile in the streaming kernel: a power of two.
-    pub segment_warps: u32,
+    /// The log2 of the warps that share a row tile in the streaming kernel.
+    pub segment_shift: u32,
     /// Blocks that share a tile.
     pub splits: u32,
     pub row_blocks: u32,
     /// Blocks of work in all jobs.
     pub blocks: u32,
-    /// How far ahead of its loads a row tile's reader asks L2 for weights.
+    /// Weights that each streaming warp asks L2 for while the previous kernel finishes.
     pub prefetch_bytes: u32,
     pub job_count: u32,
     pub jobs: [ProductJob; MAX_JOBS],
@@ -239,6 +249,8 @@ pub struct AttentionParams {
     pub resume: u32,
     /// Blocks that share a query's window, or 0 if one block merges its splits as it goes.
     pub splits: u32,
+    /// Whether blocks have `ATTEND_MERGED_BYTES`.
+    pub merges_in_shared: u32,
 }
 
 #[repr(C)]

@@ -65,6 +65,7 @@ pub(super) fn segment_warps(layout: &Layout) -> u32 {
 
 /// The weight rows and the tokens that one block of a product kernel computes.
 fn block_shape(kernel: Kernel, layout: &Layout) -> (usize, usize) {
+    let stream_rows = STREAM_WARPS / segment_warps(layout) * TILE_ROWS;
     let (rows, tokens) = match kernel {
         Kernel::DenseOne => (DENSE_ROW_WARPS, 1),
         Kernel::DenseFew => (DENSE_ROW_WARPS * DENSE_FEW_ROWS, DENSE_FEW_TOKENS),
@@ -73,7 +74,8 @@ fn block_shape(kernel: Kernel, layout: &Layout) -> (usize, usize) {
             (MMA_WARPS * MMA_WARP_TILES * TILE_ROWS, MMA_BLOCK_TOKENS)
         }
         Kernel::Wgmma(..) => (WGMMA_WARPS * TILE_ROWS, WGMMA_BLOCK_TOKENS),
-        _ => (STREAM_WARPS / segment_warps(layout) * TILE_ROWS, GROUP_TOKENS),
+        Kernel::Portable(_, tokens) | Kernel::Stream(_, tokens) => (stream_rows, tokens),
+        _ => (stream_rows, MAX_STREAM_TOKENS as u32),
     };
     (rows as usize, tokens as usize)
 }
@@ -119,13 +121,14 @@ impl Planner<'_> {
         let limbs = if self.precision == Precision::ThreeLimbs { 3 } else { 2 };
         let tiled =
             tiled_mma && self.most_tokens > MAX_STREAM_TOKENS && layout.cols <= MAX_TILED_COLS;
+        let tokens = if self.most_tokens <= 2 { 2 } else { MAX_STREAM_TOKENS as u32 };
         match (tiled, tier) {
             (true, _) if s4 => (Order::SwizzledLimbs, Kernel::MmaS4),
             (true, Tier::Wgmma) => (Order::SwizzledLimbs, Kernel::Wgmma(codes, limbs)),
             (true, _) => (Order::SwizzledLimbs, Kernel::Mma(codes, limbs)),
             (false, _) if s4 => (Order::LaneLimbs, Kernel::StreamS4),
-            (false, Tier::Portable) => (Order::LaneLimbs, Kernel::Portable(codes)),
-            (false, _) => (Order::LaneLimbs, Kernel::Stream(codes)),
+            (false, Tier::Portable) => (Order::LaneLimbs, Kernel::Portable(codes, tokens)),
+            (false, _) => (Order::LaneLimbs, Kernel::Stream(codes, tokens)),
         }
     }
 
@@ -201,6 +204,11 @@ impl Pass {
 }
 
 impl Product {
+    /// Whether no two blocks read the same weights.
+    pub fn reads_once(&self) -> bool {
+        self.token_blocks == self.jobs.len()
+    }
+
     pub fn grid(&self, abilities: &Abilities) -> Grid {
         let (block_rows, block_tokens) = block_shape(self.kernel, &self.layout);
         let row_blocks = (self.layout.rows as usize).div_ceil(block_rows);
@@ -278,11 +286,11 @@ mod tests {
 
     #[test]
     fn the_kernel_follows_the_tier_and_the_batch() {
-        assert_eq!(only_kernel(Tier::Wgmma, 1, 6144), Kernel::Stream(Codes::Q4));
+        assert_eq!(only_kernel(Tier::Wgmma, 1, 6144), Kernel::Stream(Codes::Q4, 2));
         assert_eq!(only_kernel(Tier::Wgmma, 64, 6144), Kernel::Wgmma(Codes::Q4, 3));
         assert_eq!(only_kernel(Tier::Mma, 64, 6144), Kernel::Mma(Codes::Q4, 3));
-        assert_eq!(only_kernel(Tier::Portable, 64, 6144), Kernel::Portable(Codes::Q4));
-        assert_eq!(only_kernel(Tier::Wgmma, 64, 131_072), Kernel::Stream(Codes::Q4));
+        assert_eq!(only_kernel(Tier::Portable, 64, 6144), Kernel::Portable(Codes::Q4, 4));
+        assert_eq!(only_kernel(Tier::Wgmma, 64, 131_072), Kernel::Stream(Codes::Q4, 4));
     }
 
     #[test]

@@ -9,11 +9,13 @@ use crate::error::Result;
 
 /// One float for each slot of a pass.
 const PEAK_BYTES: usize = MAX_REQUEST_ROWS * size_of::<f32>();
+const READ_AHEAD_BYTES: usize =
+    (READ_AHEAD_STAGES * STAGE_COLS * GROUP_TOKENS * MAX_LIMBS) as usize;
 /// Bits below the top limb.
 const LOWER_LIMB_BITS: u32 = 16;
-/// What each row tile's reader requests ahead. Over all resident warps this stays well within L2.
-const STREAM_PREFETCH_BYTES: usize = 4096;
-const TILED_PREFETCH_BYTES: usize = 12288;
+/// What each streaming warp requests beyond its first loads. It pays only when all blocks start while
+/// the previous kernel runs.
+const PREFETCH_BYTES: u32 = 2048;
 
 /// Where a pass keeps things in scratch.
 struct Areas {
@@ -40,7 +42,9 @@ impl Engine {
         for pass in product_plan::plan(request.jobs, request.precision, &self.abilities) {
             let layout = pass.products[0].layout;
             let activation_bytes = pass.groups * product_plan::group_bytes(pass.order, &layout);
-            let partials = self.scratch.at_least(PARTIAL_BYTES + PEAK_BYTES + activation_bytes)?;
+            let partials = self
+                .scratch
+                .at_least(PARTIAL_BYTES + PEAK_BYTES + activation_bytes + READ_AHEAD_BYTES)?;
             let peaks = partials + PARTIAL_BYTES;
             let areas = Areas { partials, peaks, activations: peaks + PEAK_BYTES };
             self.prepare(request, &pass, &areas)?;
@@ -80,10 +84,7 @@ impl Engine {
             Kernel::StreamS4 | Kernel::MmaS4 => 0,
             _ => 8u32.saturating_sub(layout.bits),
         };
-        let prefetch_bytes = match product.kernel {
-            Kernel::Mma(..) | Kernel::MmaS4 | Kernel::Wgmma(..) => TILED_PREFETCH_BYTES,
-            _ => STREAM_PREFETCH_BYTES,
-        };
+        let one_wave = grid.blocks <= STREAM_BLOCKS as usize * self.abilities.multiprocessors;
         let params = ProductParams {
             layout,
             activations: areas.activations.as_ptr(),
@@ -92,14 +93,14 @@ impl Engine {
             partials: areas.partials.as_ptr(),
             arrivals: self.arrivals.address.as_ptr(),
             unit: 1.0 / (top_limb(request.precision).1 << weight_shift) as f32,
-            group_shift: layout.group_cols.ilog2(),
+            read_once: product.reads_once().into(),
             stages: layout.stages(),
             segment_stages: layout.segment_stages(),
-            segment_warps: product_plan::segment_warps(&layout),
+            segment_shift: product_plan::segment_warps(&layout).ilog2(),
             splits: grid.splits as u32,
             row_blocks: grid.row_blocks as u32,
             blocks: grid.blocks as u32,
-            prefetch_bytes: prefetch_bytes as u32,
+            prefetch_bytes: if one_wave { PREFETCH_BYTES } else { 0 },
             job_count: product.jobs.len() as u32,
             jobs: padded(&product.jobs),
         };

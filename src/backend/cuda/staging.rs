@@ -4,6 +4,7 @@
 //! For small ones the engines' latency would dominate, so kernels read and write pinned memory
 //! directly, and the host takes each piece of the output as it lands.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,12 +17,15 @@ use crate::error::Result;
 
 /// The most that kernels move over the bus themselves, each way.
 const DIRECT_BYTES: usize = 1 << 20;
-/// A download alternates between the bus and the host's copy in pieces of this size.
-const DOWNLOAD_PIECE_BYTES: usize = 4 << 20;
+/// A copied output comes in up to this many parts, so that the host starts on the first early.
+const MAX_PARTS: usize = 4;
+const MIN_PART_BYTES: usize = 1 << 20;
 
 /// Every byte of an output that has not landed. As a float it is a NaN that GPUs do not produce.
 /// If one did, the host would merely wait for the stream.
 const UNWRITTEN: u8 = 0xff;
+/// One thread watches. Beyond this, waiting for the end and copying with helpers is faster.
+const MAX_WATCHED_BYTES: usize = 256 << 10;
 const POLL_BYTES: usize = 4096;
 /// How often a waiting host asks whether the stream has failed.
 const QUERY_INTERVAL: Duration = Duration::from_micros(200);
@@ -43,8 +47,10 @@ struct Lane {
     host_output: PinnedMemory,
     device_input: DeviceMemory,
     device_output: DeviceMemory,
-    /// The point after which the device is done with the lane.
+    /// The point after which the device is done with a lane whose output is not copied.
     finished: Event,
+    /// The points at which the parts of a copied output have arrived.
+    arrived: Vec<Event>,
     has_input: bool,
     route: Route,
     output_bytes: usize,
@@ -58,10 +64,27 @@ impl Lane {
             device_input: DeviceMemory::new(context, LANE_BYTES)?,
             device_output: DeviceMemory::new(context, LANE_BYTES)?,
             finished: Event::new(context)?,
+            arrived: (0..MAX_PARTS).map(|_| Event::new(context)).collect::<Result<_>>()?,
             has_input: false,
             route: Route::Nowhere,
             output_bytes: 0,
         })
+    }
+
+    fn request_output(&mut self, source: Address, bytes: usize, stream: &Stream) -> Result<()> {
+        for (part, arrived) in parts(bytes).zip(&mut self.arrived) {
+            self.host_output.receive(part.clone(), source + part.start, stream)?;
+            arrived.record(stream)?;
+        }
+        Ok(())
+    }
+
+    fn take_output(&mut self, target: &mut [u8], pool: &CopyPool) -> Result<()> {
+        for (part, arrived) in parts(target.len()).zip(&mut self.arrived) {
+            arrived.wait()?;
+            pool.copy_out(&mut target[part.clone()], self.host_output.slice(part));
+        }
+        Ok(())
     }
 
     /// Copies the output as it lands. Each float is its own flag, so no kernel has to signal.
@@ -88,6 +111,11 @@ impl Lane {
         }
         Ok(())
     }
+}
+
+fn parts(bytes: usize) -> impl Iterator<Item = Range<usize>> {
+    let step = bytes.div_ceil(MAX_PARTS).next_multiple_of(MIN_PART_BYTES).max(1);
+    (0..bytes).step_by(step).map(move |start| start..bytes.min(start + step))
 }
 
 fn has_landed(floats: &[u8]) -> bool {
@@ -157,7 +185,8 @@ impl Staging {
     /// this marks it unwritten, at a time when the GPU is usually busy with earlier kernels.
     pub fn before_writing(&mut self, output: Address) {
         for lane in &mut self.lanes {
-            if lane.route == Route::Direct && lane.host_output.address == output {
+            let small = lane.output_bytes <= MAX_WATCHED_BYTES;
+            if small && lane.route == Route::Direct && lane.host_output.address == output {
                 lane.host_output.slice(0..lane.output_bytes).fill(UNWRITTEN);
                 lane.route = Route::Watched;
             }
@@ -169,12 +198,7 @@ impl Staging {
         match lane.route {
             Route::Copied => {
                 self.outbound.follow(main, &mut self.link)?;
-                lane.host_output.receive(
-                    lane.device_output.address,
-                    lane.output_bytes,
-                    &self.outbound,
-                )?;
-                lane.finished.record(&self.outbound)
+                lane.request_output(lane.device_output.address, lane.output_bytes, &self.outbound)
             }
             // Once the whole output has landed, the input has been read too.
             Route::Watched => Ok(()),
@@ -188,9 +212,10 @@ impl Staging {
         match std::mem::replace(&mut lane.route, Route::Nowhere) {
             Route::Nowhere => Ok(()),
             Route::Watched => lane.watch(target, main),
-            Route::Direct | Route::Copied => {
+            Route::Copied => lane.take_output(target, &self.pool),
+            Route::Direct => {
                 lane.finished.wait()?;
-                self.pool.copy(target, lane.host_output.slice(0..target.len()));
+                self.pool.copy_out(target, lane.host_output.slice(0..target.len()));
                 Ok(())
             }
         }
@@ -199,26 +224,17 @@ impl Staging {
     /// Copies from the device through the lanes, which must be idle.
     pub fn download(&mut self, source: Address, target: &mut [u8], main: &Stream) -> Result<()> {
         let total = target.len();
-        let request = |lane: &mut Lane, piece: usize| {
-            let start = piece * DOWNLOAD_PIECE_BYTES;
-            if start >= total {
-                return Ok(());
-            }
-            lane.host_output.receive(
-                source + start,
-                DOWNLOAD_PIECE_BYTES.min(total - start),
-                main,
-            )?;
-            lane.finished.record(main)
+        let request = |lane: &mut Lane, index: usize| {
+            let start = total.min(index * LANE_BYTES);
+            lane.request_output(source + start, LANE_BYTES.min(total - start), main)
         };
-        for (piece, lane) in self.lanes.iter_mut().enumerate() {
-            request(lane, piece)?;
+        for (index, lane) in self.lanes.iter_mut().enumerate() {
+            request(lane, index)?;
         }
-        for (piece, target) in target.chunks_mut(DOWNLOAD_PIECE_BYTES).enumerate() {
-            let lane = &mut self.lanes[piece % LANES];
-            lane.finished.wait()?;
-            self.pool.copy(target, lane.host_output.slice(0..target.len()));
-            request(lane, piece + LANES)?;
+        for (index, target) in target.chunks_mut(LANE_BYTES).enumerate() {
+            let lane = &mut self.lanes[index % LANES];
+            lane.take_output(target, &self.pool)?;
+            request(lane, index + LANES)?;
         }
         Ok(())
     }

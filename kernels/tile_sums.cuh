@@ -1,0 +1,136 @@
+// The sums of the kernels for batches, and writing them out.
+//
+// The unit of work is a row tile times a token group, with one MMA for each limb. A lane holds four
+// of its outputs, in the order (row 0, token 0), (row 0, token 1), (row 1, token 0), (row 1, token
+// 1).
+#pragma once
+
+#include "product.cuh"
+
+constexpr int kLaneOutputs = 4;
+
+template <int Limbs>
+struct LimbSums {
+    int limb[Limbs][kLaneOutputs] = {};
+
+    DEVICE int at(int index, int output) const { return index < Limbs ? limb[index][output] : 0; }
+};
+
+template <class Format, int Limbs, bool Grouped = Format::kGrouped>
+struct Accumulator;
+
+// Good for 131,071 columns, after which the 32-bit sums could overflow.
+template <class Format, int Limbs>
+struct Accumulator<Format, Limbs, false> : LimbSums<Limbs> {
+    template <class Engine>
+    DEVICE void add_tile(const Fragments& a, const uint4 (&b)[Limbs], const float2*) {
+#pragma unroll
+        for (int step = 0; step < kTileSteps; ++step) {
+#pragma unroll
+            for (int index = 0; index < Limbs; ++index) {
+                Engine::multiply(this->limb[index], a, step, b[index]);
+            }
+        }
+    }
+
+    DEVICE void next_segment() {}
+
+    DEVICE uint64_t partial(int output) const {
+        return int64_t{this->at(0, output)} * kTopLimbWeight + int64_t{this->at(1, output)} * 256 +
+               this->at(2, output);
+    }
+};
+
+template <class Format, int Limbs>
+struct Accumulator<Format, Limbs, true> {
+    float earlier[kLaneOutputs] = {};
+    float segment[kLaneOutputs] = {};
+
+    // `scales` are those of the lane's two rows.
+    DEVICE void add_scaled(const LimbSums<Limbs>& sums, float2 scales) {
+#pragma unroll
+        for (int output = 0; output < kLaneOutputs; ++output) {
+            const int lower = sums.at(1, output) * 256 + sums.at(2, output);
+            const float scale = output < 2 ? scales.x : scales.y;
+            segment[output] = add_group(segment[output], sums.at(0, output), lower, scale);
+        }
+    }
+
+    template <class Engine>
+    DEVICE void add_tile(const Fragments& a, const uint4 (&b)[Limbs], const float2* scales) {
+#pragma unroll
+        for (int part = 0; part < Format::kTileScales; ++part) {
+            LimbSums<Limbs> sums;
+#pragma unroll
+            for (int step = 0; step < Format::kScaledSteps; ++step) {
+#pragma unroll
+                for (int index = 0; index < Limbs; ++index) {
+                    Engine::multiply(sums.limb[index], a, part + step, b[index]);
+                }
+            }
+            add_scaled(sums, scales[part]);
+        }
+    }
+
+    DEVICE void next_segment() {
+#pragma unroll
+        for (int output = 0; output < kLaneOutputs; ++output) {
+            earlier[output] += segment[output];
+            segment[output] = 0.0f;
+        }
+    }
+
+    DEVICE uint64_t partial(int output) const {
+        return uint64_t{__float_as_uint(segment[output])} << 32 | __float_as_uint(earlier[output]);
+    }
+};
+
+// Scales and stores the outputs of one row tile.
+template <class Format>
+class TileWriter {
+  public:
+    using Totals = Total<Format::kGrouped>[kLaneOutputs];
+
+    DEVICE TileWriter(const ProductParams& p, const Work& work, uint32_t row_tile)
+        : p_(p), work_(work), row_(row_tile * TILE_ROWS + 2 * quad_id()) {
+        if (!Format::kGrouped && row_ < p.layout.rows) {
+            scales_ =
+                __ldg(as<float2>(row_tile_scales(p.layout, work.weights, row_tile)) + quad_id());
+        }
+    }
+
+    // The peaks of the lane's two tokens. Apart from `write`, so that it can be issued early.
+    DEVICE float2 peaks(uint32_t group) const {
+        return as<float2>(p_.peaks + work_.first_slot + group * GROUP_TOKENS)[quad_lane()];
+    }
+
+    DEVICE void write(uint32_t group, float2 peaks, const Totals& totals) const {
+        const uint32_t token = group * GROUP_TOKENS + 2 * quad_lane();
+        write_pair(token, peaks.x, totals[0].in_top_limbs(), totals[2].in_top_limbs());
+        write_pair(token + 1, peaks.y, totals[1].in_top_limbs(), totals[3].in_top_limbs());
+    }
+
+  private:
+    DEVICE void write_pair(uint32_t token, float peak, float first, float second) const {
+        const uint32_t rows = p_.layout.rows;
+        if (token >= work_.tokens || row_ >= rows) {
+            return;
+        }
+        const float2 pair = {result(p_, first, scales_.x, peak),
+                             result(p_, second, scales_.y, peak)};
+        float* target = work_.output(p_, token, row_);
+        if (row_ + 1 == rows) {
+            target[0] = pair.x;
+        } else if (is_aligned<float2>(target)) {
+            *as<float2>(target) = pair;
+        } else {
+            target[0] = pair.x;
+            target[1] = pair.y;
+        }
+    }
+
+    const ProductParams& p_;
+    const Work& work_;
+    uint32_t row_;
+    float2 scales_ = {1.0f, 1.0f};
+};
