@@ -8,6 +8,19 @@ DEVICE const float* float_slot(const ProductParams& p, uint32_t slot) {
     return as<float>(p.activations + float_slot_offset(slot, p.stages));
 }
 
+// Packed rows share their lines with their neighbours, so they go through L1. f32 rows do not.
+template <class Reader>
+DEVICE float4 stream_quad(const Reader& reader, uint32_t row, uint32_t col, CachePolicy) {
+    return reader.decode(reader.fetch(row, col), row, col);
+}
+
+DEVICE float4 stream_quad(const FloatReader& reader, uint32_t row, uint32_t col,
+                          CachePolicy policy) {
+    const uint4 bits = load_past_l1(as<uint4>(reader.address(row, col)), policy);
+    return {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z),
+            __uint_as_float(bits.w)};
+}
+
 // For a few tokens, where memory binds. A warp reads `Rows` whole rows, 16 bytes a lane. The order
 // of a sum depends on neither `Rows` nor `Tokens`, so both instances give the same bits.
 template <int Rows, int Tokens, class Reader>
@@ -16,6 +29,7 @@ DEVICE void dense_rows(const ProductParams& p, const Work& work, const Reader& r
     constexpr int kWarpCols = kLanes * 4;
     static_assert(kWarpCols == STAGE_COLS, "activations are padded to what a warp reads at once");
     const uint32_t first_row = (work.row_block * DENSE_ROW_WARPS + warp_id()) * Rows;
+    const CachePolicy policy(p.read_once);
     float totals[Rows][Tokens] = {};
     for (uint32_t stage = 0; stage < p.stages; stage += kBatch) {
         const uint32_t col = stage * kWarpCols + lane_id() * 4;
@@ -24,7 +38,7 @@ DEVICE void dense_rows(const ProductParams& p, const Work& work, const Reader& r
         for (int i = 0; i < Rows * kBatch; ++i) {
             const uint32_t row = min(first_row + i / kBatch, p.layout.rows - 1);
             const uint32_t at = col + i % kBatch * kWarpCols;
-            weights[i / kBatch][i % kBatch] = reader.decode(reader.fetch(row, at), row, at);
+            weights[i / kBatch][i % kBatch] = stream_quad(reader, row, at, policy);
         }
 #pragma unroll
         for (int token = 0; token < Tokens; ++token) {

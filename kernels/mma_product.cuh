@@ -3,39 +3,25 @@
 // A block computes 256 rows by 32 tokens. Each of its eight warps takes two row tiles against all
 // four token groups, which is 96 sums a lane with three limbs. That shape reads each activation
 // fragment once for two MMAs and unpacks each weight once for twelve, and its stages fit the 99 KiB
-// of consumer cards. `cp.async` keeps all stages but one in flight.
+// of consumer cards.
+//
+// Only two warps share a scheduler, and barriers keep them in step, so neither hides the other's
+// waits. Each therefore reads the next tile's operands while it multiplies the current one. The
+// barrier falls in the middle of a stage, when the stage has been read and can be refilled at once.
 #pragma once
 
+#include "async_copy.cuh"
 #include "integer_mma.cuh"
 #include "tiled_product.cuh"
 
-// Copies a piece of a stage of at most `MaxBytes`, shared among `Threads` threads. It takes no
-// cache policy: with one, ptxas 13.0 can emit an illegal instruction for sm_90.
+// Copies a piece of a stage of at most `MaxBytes`, shared among `Threads` threads.
 template <int MaxBytes, int Threads>
 DEVICE void copy_async(uint8_t* stage, StageCopy copy, uint32_t thread) {
-    constexpr int kPieceBytes = 16;
 #pragma unroll
     for (int first = 0; first < MaxBytes; first += Threads * kPieceBytes) {
         const uint32_t offset = first + thread * kPieceBytes;
-        asm volatile(
-            "{\n"
-            ".reg .pred wanted;\n"
-            "setp.lt.u32 wanted, %2, %3;\n"
-            "@wanted cp.async.cg.shared.global [%0], [%1], 16;\n"
-            "}"
-            :
-            : "r"(shared_address(stage + copy.offset + offset)), "l"(copy.source + offset),
-              "r"(offset), "r"(copy.bytes)
-            : "memory");
+        copy_piece_if(offset < copy.bytes, stage + copy.offset + offset, copy.source + offset);
     }
-}
-
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits until at most `Pending` of this thread's committed batches are unfinished.
-template <int Pending>
-DEVICE void await_copies() {
-    asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 // The four B fragments of one tile, from a swizzled limb plane, in one ldmatrix.
@@ -82,36 +68,43 @@ struct MmaProduct {
         commit_copies();
     }
 
+    // A warp's operands for one tile of columns.
     template <int Groups>
-    static DEVICE void multiply(const ProductParams& p, uint32_t stage, int tile,
-                                const uint8_t* base, uint32_t warp,
-                                Accumulator<Format, Limbs> (&sums)[MMA_WARP_TILES][Groups]) {
-        Fragments a[MMA_WARP_TILES];
+    struct Operands {
+        Codes<Format::kBits> codes[MMA_WARP_TILES];
         float2 scales[MMA_WARP_TILES][Format::kTileScales];
-#pragma unroll
-        for (int i = 0; i < MMA_WARP_TILES; ++i) {
-            const uint32_t index = warp * MMA_WARP_TILES + i;
-            a[i] = Engine::operands(Block::read_codes(base, index, tile));
-#pragma unroll
-            for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
-                const uint32_t stage_part = tile * Format::kTileScales + part;
-                scales[i][part] = Block::read_scales(p, base, stage, index, stage_part);
-            }
-        }
-#pragma unroll
-        for (int group = 0; group < Groups; ++group) {
-            uint4 b[Limbs];
-#pragma unroll
-            for (int limb = 0; limb < Limbs; ++limb) {
-                b[limb] =
-                    load_limb_fragments(base + (group * Limbs + limb) * kLimbPlaneBytes, tile);
-            }
+        uint4 limbs[Groups][Limbs];
+
+        DEVICE void read(const ProductParams& p, uint32_t stage, int tile, const uint8_t* base,
+                         uint32_t warp) {
 #pragma unroll
             for (int i = 0; i < MMA_WARP_TILES; ++i) {
-                sums[i][group].template add_tile<Engine>(a[i], b, scales[i]);
+                const uint32_t index = warp * MMA_WARP_TILES + i;
+                codes[i] = Block::read_codes(base, index, tile);
+#pragma unroll
+                for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
+                    const uint32_t stage_part = tile * Format::kTileScales + part;
+                    scales[i][part] = Block::read_scales(p, base, stage, index, stage_part);
+                }
+            }
+#pragma unroll
+            for (int plane = 0; plane < Groups * Limbs; ++plane) {
+                limbs[plane / Limbs][plane % Limbs] =
+                    load_limb_fragments(base + plane * kLimbPlaneBytes, tile);
             }
         }
-    }
+
+        DEVICE void multiply(Accumulator<Format, Limbs> (&sums)[MMA_WARP_TILES][Groups]) const {
+#pragma unroll
+            for (int i = 0; i < MMA_WARP_TILES; ++i) {
+                const Fragments a = Engine::operands(codes[i]);
+#pragma unroll
+                for (int group = 0; group < Groups; ++group) {
+                    sums[i][group].template add_tile<Engine>(a, limbs[group], scales[i]);
+                }
+            }
+        }
+    };
 
     // Computes the block's first `Groups` token groups.
     template <int Groups>
@@ -120,14 +113,25 @@ struct MmaProduct {
         const uint32_t first = work.first_stage(p);
         const uint32_t end = work.end_stage(p);
         const auto base = [&](uint32_t stage) { return shared + stage % kStages * Block::kBytes; };
-        for (uint32_t stage = first; stage < first + kStages - 1; ++stage) {
+        for (uint32_t stage = first; stage < first + kStages; ++stage) {
             request(p, work, stage, end, base(stage), warp);
         }
         Accumulator<Format, Limbs> sums[MMA_WARP_TILES][Groups];
         uint32_t segment_end = first + p.segment_stages;
-        for (uint32_t stage = first; stage < end; ++stage) {
+        static_assert(kStageTiles == 2);
+        Operands<Groups> tiles[kStageTiles];
+        await_copies<kStages - 1>();
+        __syncthreads();
+        tiles[0].read(p, first, 0, base(first), warp);
+        tiles[1].read(p, first, 1, base(first), warp);
+        tiles[0].multiply(sums);
+        // The barrier opens the loop, or the compiler would move the MMAs after it in front of it.
+        for (uint32_t stage = first + 1; stage < end; ++stage) {
             await_copies<kStages - 2>();
             __syncthreads();
+            tiles[0].read(p, stage, 0, base(stage), warp);
+            request(p, work, stage - 1 + kStages, end, base(stage - 1), warp);
+            tiles[1].multiply(sums);
             if (Format::kGrouped && stage == segment_end) {
                 segment_end += p.segment_stages;
 #pragma unroll
@@ -135,11 +139,10 @@ struct MmaProduct {
                     sums[i / Groups][i % Groups].next_segment();
                 }
             }
-            static_assert(kStageTiles == 2);
-            multiply(p, stage, 0, base(stage), warp, sums);
-            request(p, work, stage + kStages - 1, end, base(stage + kStages - 1), warp);
-            multiply(p, stage, 1, base(stage), warp, sums);
+            tiles[1].read(p, stage, 1, base(stage), warp);
+            tiles[0].multiply(sums);
         }
+        tiles[1].multiply(sums);
 #pragma unroll
         for (int i = 0; i < MMA_WARP_TILES; ++i) {
             finish_row_tile<Format, kRowTiles, kGroups>(p, work, warp * MMA_WARP_TILES + i,

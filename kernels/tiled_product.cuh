@@ -76,18 +76,18 @@ struct Stage {
 };
 
 // Counts a warp's arrival. True for the last of `expected`, which also resets the count.
+// One lane's release and acquire cover the whole warp, because of the barriers around them.
 DEVICE bool arrives_last(uint32_t* count, uint32_t expected) {
-    __threadfence();
-    __syncwarp();
     uint32_t before = 0;
+    __syncwarp();
     if (lane_id() == 0) {
-        before = atomicInc(count, expected - 1);
+        asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(count), "r"(expected - 1)
+                     : "memory");
     }
-    const bool last = __shfl_sync(kAllLanes, before, 0) == expected - 1;
-    if (last) {
-        __threadfence();
-    }
-    return last;
+    __syncwarp();
+    return __shfl_sync(kAllLanes, before, 0) == expected - 1;
 }
 
 // Writes one row tile's results. `index` is its place among the block's `RowTiles`.

@@ -122,10 +122,12 @@ struct FloatReader {
     const Layout& layout;
     const uint8_t* weights;
 
-    DEVICE Raw fetch(uint32_t row, uint32_t col) const {
+    DEVICE const float4* address(uint32_t row, uint32_t col) const {
         const uint32_t quads = ceil_div(layout.cols, 4);
-        return __ldg(as<float4>(weights) + uint64_t{row} * quads + min(col / 4, quads - 1));
+        return as<float4>(weights) + uint64_t{row} * quads + min(col / 4, quads - 1);
     }
+
+    DEVICE Raw fetch(uint32_t row, uint32_t col) const { return __ldg(address(row, col)); }
 
     DEVICE float4 decode(Raw raw, uint32_t, uint32_t) const { return raw; }
 };

@@ -154,10 +154,7 @@ struct WgmmaProduct {
             } else {
                 multiply_exact(ring.base(), warp, sums);
             }
-            __syncwarp();
-            if (lane_id() == 0) {
-                ring.drained().arrive();
-            }
+            ring.drained().arrive();
             ring.advance();
         }
         finish_row_tile<Format, WGMMA_WARPS, kGroups>(p, work, warp, sums);
@@ -181,7 +178,7 @@ struct WgmmaProduct {
         let_next_kernel_start();
         if (threadIdx.x < kStages) {
             barriers.filled[threadIdx.x].init(kFeeders);
-            barriers.drained[threadIdx.x].init(WGMMA_WARPS);
+            barriers.drained[threadIdx.x].init(WGMMA_WARPS * kLanes);
             publish_to_async_units();
         }
         __syncthreads();

@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::settings::Config;
 
 /// What one primitive may use between its own kernels.
-pub(super) const SCRATCH_BYTES: usize = 128 << 20;
+pub(super) const SCRATCH_BYTES: usize = 168 << 20;
 const _: () = assert!(ACTIVATION_BYTES + PARTIAL_BYTES < SCRATCH_BYTES);
 
 pub(super) struct Engine {

@@ -8,7 +8,7 @@ use crate::settings::Tier;
 /// Scratch for the prepared activations of a pass, unless a single token group needs more.
 pub(super) const ACTIVATION_BYTES: usize = 92 << 20;
 /// Scratch for the sums of split tiles.
-pub(super) const PARTIAL_BYTES: usize = 35 << 20;
+pub(super) const PARTIAL_BYTES: usize = 75 << 20;
 
 /// Longer jobs are cut, so that the activations of the blocks that run together stay in L2.
 const MAX_JOB_TOKENS: usize = 512;
@@ -78,6 +78,14 @@ fn block_shape(kernel: Kernel, layout: &Layout) -> (usize, usize) {
         _ => (stream_rows, MAX_STREAM_TOKENS as u32),
     };
     (rows as usize, tokens as usize)
+}
+
+/// Blocks to launch when each takes every so-manyth piece of work. An odd number, where that costs no
+/// extra round, keeps a block from meeting only full token blocks or only partial ones.
+fn looping_blocks(work: usize, multiprocessors: usize) -> usize {
+    let odd = if multiprocessors.is_multiple_of(2) { multiprocessors - 1 } else { multiprocessors };
+    let same_rounds = work.div_ceil(odd) == work.div_ceil(multiprocessors);
+    work.min(if same_rounds { odd } else { multiprocessors })
 }
 
 /// Splits the jobs into passes. There is one unless integer and f32 kernels mix or scratch runs out.
@@ -221,7 +229,8 @@ impl Product {
         };
         let blocks = tiles * splits;
         let looping = matches!(self.kernel, Kernel::Wgmma(..));
-        let launched = if looping { blocks.min(abilities.multiprocessors) } else { blocks };
+        let launched =
+            if looping { looping_blocks(blocks, abilities.multiprocessors) } else { blocks };
         Grid { launch: self.kernel.on(launched), row_blocks, splits, blocks }
     }
 
