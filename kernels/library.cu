@@ -69,10 +69,9 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 #include "attend_mma.cuh"
 #include "mma_product.cuh"
 
-constexpr int kMmaThreads = MMA_WARPS * kLanes;
-
-#define MMA_KERNEL(name, ...) \
-    KERNEL(name, ProductParams, kMmaThreads, 1, MmaProduct<__VA_ARGS__>::run)
+#define MMA_KERNEL(name, ...)                                        \
+    KERNEL(name, ProductParams, (MmaProduct<__VA_ARGS__>::kThreads), \
+           (MmaProduct<__VA_ARGS__>::kBlocks), MmaProduct<__VA_ARGS__>::run)
 #define MMA_KERNELS(name, Format)                \
     MMA_KERNEL(mma3_##name, Format, 3, S8Engine) \
     MMA_KERNEL(mma2_##name, Format, 2, S8Engine)

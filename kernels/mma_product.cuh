@@ -8,21 +8,45 @@
 // Only two warps share a scheduler, and barriers keep them in step, so neither hides the other's
 // waits. Each therefore reads the next tile's operands while it multiplies the current one. The
 // barrier falls in the middle of a stage, when the stage has been read and can be refilled at once.
+//
+// Grouped formats alternate between MMAs and scaling, so they run as two blocks of 128 rows, which
+// drift apart and fill each other's gaps. The others gain more from one block's third stage.
 #pragma once
 
 #include "async_copy.cuh"
 #include "integer_mma.cuh"
 #include "tiled_product.cuh"
 
-// Copies a piece of a stage of at most `MaxBytes`, shared among `Threads` threads.
-template <int MaxBytes, int Threads>
-DEVICE void copy_async(uint8_t* stage, StageCopy copy, uint32_t thread) {
+// A thread's part in copying one piece of every stage. `Threads` threads share a piece of `Bytes`,
+// and the pieces of consecutive stages lie `Stride` apart.
+template <int Bytes, int Stride, int Threads>
+class PieceFeed {
+  public:
+    PieceFeed() = default;
+
+    // `first` is the first stage's piece, and `length` how far the source reaches from there.
+    DEVICE PieceFeed(StageCopy first, uint32_t length, uint32_t thread)
+        : source_(first.source + thread * kPieceBytes),
+          offset_(first.offset + thread * kPieceBytes),
+          left_(first.bytes > 0 && thread * kPieceBytes < Bytes ? length - thread * kPieceBytes
+                                                                : 0) {}
+
+    DEVICE void copy_next(uint8_t* stage) {
 #pragma unroll
-    for (int first = 0; first < MaxBytes; first += Threads * kPieceBytes) {
-        const uint32_t offset = first + thread * kPieceBytes;
-        copy_piece_if(offset < copy.bytes, stage + copy.offset + offset, copy.source + offset);
+        for (int done = 0; done < Bytes; done += Threads * kPieceBytes) {
+            copy_piece_if(done < left_, stage + offset_ + done, source_ + done);
+        }
+        source_ += Stride;
+        left_ -= Stride;
     }
-}
+
+  private:
+    static_assert(Bytes <= Threads * kPieceBytes || Bytes % (Threads * kPieceBytes) == 0);
+
+    const uint8_t* source_;
+    uint32_t offset_;
+    int left_;
+};
 
 // The four B fragments of one tile, from a swizzled limb plane, in one ldmatrix.
 DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
@@ -38,35 +62,66 @@ DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
 
 template <class Format, int Limbs, class Engine>
 struct MmaProduct {
-    static constexpr int kRowTiles = MMA_WARPS * MMA_WARP_TILES;
+    static constexpr int kBlocks = Format::kGrouped ? MMA_GROUPED_BLOCKS : 1;
+    static constexpr int kThreads = MMA_WARPS / kBlocks * kLanes;
+    static constexpr int kRowTiles = MMA_WARPS / kBlocks * MMA_WARP_TILES;
     static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
     using Block = Stage<Format, Limbs, kRowTiles, kGroups>;
-    static constexpr int kStages = MMA_SHARED_BYTES / Block::kBytes;
+    static constexpr int kStages = MMA_SHARED_BYTES / kBlocks / Block::kBytes;
     static_assert(kStages >= 2, "one stage must load while another is read");
 
-    // Has no branch, so that its address arithmetic can go between MMAs. A stage from `end` on
-    // copies nothing, but still counts as a batch.
-    static DEVICE void request(const ProductParams& p, const Work& work, uint32_t stage,
-                               uint32_t end, uint8_t* base, uint32_t warp) {
-        constexpr int kGroupThreads = MMA_WARPS * kLanes / kGroups;
-        const auto wanted = [&](StageCopy copy) {
-            copy.bytes = stage < end ? copy.bytes : 0;
-            return copy;
-        };
-        const StageCopy group = wanted(Block::group(p, work, stage, warp * kLanes / kGroupThreads));
-        copy_async<Block::kGroupBytes, kGroupThreads>(base, group, threadIdx.x % kGroupThreads);
+    // Requests a block's stages one after another, without a branch, so that it can go between
+    // MMAs. A stage past the last copies nothing, but still counts as a batch.
+    class Feed {
+        static constexpr int kGroupThreads = kThreads / kGroups;
+
+      public:
+        DEVICE Feed(const ProductParams& p, const Work& work, uint32_t warp)
+            : p_(p),
+              work_(work),
+              warp_(warp),
+              stage_(work.first_stage(p)),
+              end_(work.end_stage(p)) {
+            const uint32_t tiles =
+                min(end_ * kStageTiles, p.layout.col_tiles) - stage_ * kStageTiles;
+            group_ = {Block::group(p, work, stage_, warp * kLanes / kGroupThreads),
+                      (end_ - stage_) * kGroupStageBytes, threadIdx.x % kGroupThreads};
 #pragma unroll
-        for (int i = 0; i < MMA_WARP_TILES; ++i) {
-            const uint32_t index = warp * MMA_WARP_TILES + i;
-            copy_async<Block::kCodeBytes, kLanes>(base, wanted(Block::codes(p, work, stage, index)),
-                                                  lane_id());
-            if constexpr (Format::kGrouped) {
-                const StageCopy scales = wanted(Block::scales(p, work, stage, index));
-                copy_async<Block::kScaleBytes, kLanes>(base, scales, lane_id());
+            for (int i = 0; i < MMA_WARP_TILES; ++i) {
+                codes_[i] = {Block::codes(p, work, stage_, warp * MMA_WARP_TILES + i),
+                             tiles * Format::kTileBytes, lane_id()};
             }
         }
-        commit_copies();
-    }
+
+        DEVICE void request_next(uint8_t* base) {
+            group_.copy_next(base);
+#pragma unroll
+            for (int i = 0; i < MMA_WARP_TILES; ++i) {
+                codes_[i].copy_next(base);
+            }
+            if constexpr (Format::kGrouped) {
+                // Each half of the warp brings one row tile's scales.
+                constexpr int kTileLanes = kLanes / MMA_WARP_TILES;
+                static_assert(Block::kScaleBytes <= kTileLanes * kPieceBytes);
+                const uint32_t index = warp_ * MMA_WARP_TILES + lane_id() / kTileLanes;
+                const uint32_t offset = lane_id() % kTileLanes * kPieceBytes;
+                const StageCopy scales = Block::scales(p_, work_, stage_, index);
+                copy_piece_if(stage_ < end_ && offset < scales.bytes, base + scales.offset + offset,
+                              scales.source + offset);
+                ++stage_;
+            }
+            commit_copies();
+        }
+
+      private:
+        const ProductParams& p_;
+        const Work& work_;
+        const uint32_t warp_;
+        uint32_t stage_;
+        const uint32_t end_;
+        PieceFeed<Block::kGroupBytes, kGroupStageBytes, kGroupThreads> group_;
+        PieceFeed<Block::kCodeBytes, Block::kCodeBytes, kLanes> codes_[MMA_WARP_TILES];
+    };
 
     // A warp's operands for one tile of columns.
     template <int Groups>
@@ -113,8 +168,9 @@ struct MmaProduct {
         const uint32_t first = work.first_stage(p);
         const uint32_t end = work.end_stage(p);
         const auto base = [&](uint32_t stage) { return shared + stage % kStages * Block::kBytes; };
+        Feed feed(p, work, warp);
         for (uint32_t stage = first; stage < first + kStages; ++stage) {
-            request(p, work, stage, end, base(stage), warp);
+            feed.request_next(base(stage));
         }
         Accumulator<Format, Limbs> sums[MMA_WARP_TILES][Groups];
         uint32_t segment_end = first + p.segment_stages;
@@ -130,7 +186,7 @@ struct MmaProduct {
             await_copies<kStages - 2>();
             __syncthreads();
             tiles[0].read(p, stage, 0, base(stage), warp);
-            request(p, work, stage - 1 + kStages, end, base(stage - 1), warp);
+            feed.request_next(base(stage - 1));
             tiles[1].multiply(sums);
             if (Format::kGrouped && stage == segment_end) {
                 segment_end += p.segment_stages;

@@ -118,6 +118,14 @@ impl Kernel {
         fixed.to_owned()
     }
 
+    /// Blocks of a tiled product kernel that share an SM.
+    pub fn tiled_blocks(self) -> u32 {
+        match self {
+            Self::Mma(Codes::Q4Group64 | Codes::Q4Group32, _) => MMA_GROUPED_BLOCKS,
+            _ => 1,
+        }
+    }
+
     /// Threads per block, and bytes of dynamic shared memory.
     fn resources(self) -> (u32, u32) {
         use Kernel::*;
@@ -128,7 +136,10 @@ impl Kernel {
             DenseOne | DenseFew => (DENSE_ROW_WARPS * WARP_THREADS, 0),
             DenseMany | FoldMany | UnfoldMany => (DENSE_TILE_THREADS, 0),
             Portable(..) | Stream(..) | StreamS4 => (STREAM_WARPS * WARP_THREADS, 0),
-            Mma(..) | MmaS4 => (MMA_WARPS * WARP_THREADS, MMA_SHARED_BYTES),
+            Mma(..) | MmaS4 => (
+                MMA_WARPS / self.tiled_blocks() * WARP_THREADS,
+                MMA_SHARED_BYTES / self.tiled_blocks(),
+            ),
             Wgmma(..) => (WGMMA_THREADS, WGMMA_SHARED_BYTES),
             FoldOne | UnfoldOne => (FOLD_THREADS, 0),
             AttendAny => (ATTEND_THREADS, 0),

@@ -30,7 +30,9 @@ pub const STREAM_BLOCKS: u32 = 4;
 /// The streaming kernel may read this many stages of a token group past the last activations.
 pub const READ_AHEAD_STAGES: u32 = 4;
 
+/// Warps, and shared memory, for each SM. Grouped formats divide them between two blocks.
 pub const MMA_WARPS: u32 = 8;
+pub const MMA_GROUPED_BLOCKS: u32 = 2;
 pub const MMA_WARP_TILES: u32 = 2;
 pub const MMA_BLOCK_TOKENS: u32 = 32;
 /// Within the 99 KiB of consumer cards.

@@ -7,8 +7,8 @@ use crate::settings::Tier;
 
 /// Scratch for the prepared activations of a pass, unless a single token group needs more.
 pub(super) const ACTIVATION_BYTES: usize = 92 << 20;
-/// Scratch for the sums of split tiles.
-pub(super) const PARTIAL_BYTES: usize = 75 << 20;
+/// Scratch for the sums of split tiles. Moving more than this costs more than splitting gains.
+pub(super) const PARTIAL_BYTES: usize = 64 << 20;
 
 /// Longer jobs are cut, so that the activations of the blocks that run together stay in L2.
 const MAX_JOB_TOKENS: usize = 512;
@@ -71,7 +71,7 @@ fn block_shape(kernel: Kernel, layout: &Layout) -> (usize, usize) {
         Kernel::DenseFew => (DENSE_ROW_WARPS * DENSE_FEW_ROWS, DENSE_FEW_TOKENS),
         Kernel::DenseMany => (DENSE_TILE_OUTPUTS, DENSE_TILE_TOKENS),
         Kernel::Mma(..) | Kernel::MmaS4 => {
-            (MMA_WARPS * MMA_WARP_TILES * TILE_ROWS, MMA_BLOCK_TOKENS)
+            (MMA_WARPS / kernel.tiled_blocks() * MMA_WARP_TILES * TILE_ROWS, MMA_BLOCK_TOKENS)
         }
         Kernel::Wgmma(..) => (WGMMA_WARPS * TILE_ROWS, WGMMA_BLOCK_TOKENS),
         Kernel::Portable(_, tokens) | Kernel::Stream(_, tokens) => (stream_rows, tokens),
@@ -237,7 +237,8 @@ impl Product {
     /// Splits the columns over blocks when whole tiles would leave multiprocessors idle.
     fn splits(&self, tiles: usize, tile_bytes: usize, abilities: &Abilities) -> usize {
         let splits = self.layout.segments().div_ceil(SPLIT_SEGMENTS) as usize;
-        let waves = |blocks: usize| blocks.div_ceil(abilities.multiprocessors);
+        let resident = self.kernel.tiled_blocks() as usize * abilities.multiprocessors;
+        let waves = |blocks: usize| blocks.div_ceil(resident);
         let split_stages = (SPLIT_SEGMENTS * self.layout.segment_stages()) as usize;
         let whole_cost = waves(tiles) * (self.layout.stages() as usize + TILE_OVERHEAD);
         let split_cost = waves(tiles * splits) * (split_stages + SPLIT_OVERHEAD);
