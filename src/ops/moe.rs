@@ -85,9 +85,8 @@ impl<'a> Layer<'a> {
             routing.ids.len() == picks && routing.weights.len() == picks,
             "the routing must have {picks} ids and weights"
         );
-        // Entries that no id names are not looked at, unless nothing is routed at all.
-        let routed = routing.ids.iter().filter_map(|&id| table.get(id as usize));
-        let first = routed.chain(table).flatten().next();
+        // The first entry sets the shape. The others are looked at only if an id names them.
+        let first = table.iter().flatten().next();
         let first = *first.ok_or_else(|| Error::invalid("the table has no expert"))?;
         let mut devices = Vec::new();
         for &id in routing.ids.iter().filter(|&&id| id != SKIP) {
