@@ -1,0 +1,248 @@
+//! Seeded properties of the safe API on the CPU backend: formats, validation and composition.
+
+mod composition;
+mod formats;
+mod validation;
+
+use coli_cuda::{
+    AttentionShape, BackendKind, Cache, Config, Device, ErrorKind, Expert, Format, Input, Output,
+    Routing, Runtime, Spec, Tensor, TensorStats, attention, expert_group, expert_mlp, matmul, moe,
+};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{RngAlgorithm, TestRng, TestRunner};
+
+const PRODUCT_TOLERANCE: f64 = 1e-5;
+/// Host rows are cut into chunks of about 2 MiB. This many floats make more chunks than there are
+/// lanes, so a lane is reused.
+const MANY_CHUNKS_FLOATS: usize = 9 << 18;
+
+/// Checks `property` on the same cases in every run, each with fresh devices and random data.
+fn check<S: Strategy>(cases: u32, strategy: S, property: impl Fn(&mut Fixture, S::Value)) {
+    let config = ProptestConfig { cases, failure_persistence: None, ..ProptestConfig::default() };
+    let rng = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
+    let result =
+        TestRunner::new_with_rng(config, rng).run(&(strategy, any::<u64>()), |(value, seed)| {
+            property(&mut Fixture::new(seed), value);
+            Ok(())
+        });
+    result.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
+fn formats() -> impl Strategy<Value = Format> {
+    prop_oneof![
+        Just(Format::F32),
+        Just(Format::Q8),
+        Just(Format::Q4),
+        Just(Format::Q2),
+        (1..80usize).prop_map(|group| Format::Q4Grouped { group }),
+    ]
+}
+
+fn specs() -> impl Strategy<Value = Spec> {
+    (formats(), 1..70usize, 1..12usize)
+        .prop_map(|(format, cols, rows)| Spec::new(format, cols, rows).unwrap())
+}
+
+/// A matrix as a caller packs it, and the values that this stands for.
+#[derive(Default)]
+struct Packed {
+    weights: Vec<u8>,
+    scales: Vec<f32>,
+    values: Vec<f64>,
+}
+
+/// An expert's gate, up and down matrices.
+struct Mlp([Tensor; 3]);
+
+impl Mlp {
+    fn expert(&self) -> Expert<'_> {
+        Expert::new(&self.0[0], &self.0[1], &self.0[2]).unwrap()
+    }
+
+    fn apply(&self, x: &[f32]) -> Vec<f32> {
+        let rows = x.len() / self.expert().width();
+        output(x.len(), |y| expert_mlp(self.expert(), x.into(), y, rows)).unwrap()
+    }
+}
+
+/// Three devices and a source of data.
+struct Fixture {
+    runtime: Runtime,
+    state: u64,
+}
+
+impl Fixture {
+    fn new(seed: u64) -> Self {
+        let config = Config { backend: BackendKind::Cpu, ..Config::default() };
+        Self { runtime: Runtime::new(&[0, 1, 2], &config).unwrap(), state: seed }
+    }
+
+    fn device(&self, index: usize) -> &Device {
+        &self.runtime.devices()[index]
+    }
+
+    /// A linear congruential generator, of which only the high bits are used.
+    fn below(&mut self, limit: usize) -> usize {
+        self.state = self.state.wrapping_mul(6364136223846793005).wrapping_add(1);
+        (((self.state >> 32) * limit as u64) >> 32) as usize
+    }
+
+    /// Uniform in -1 to 1.
+    fn float(&mut self) -> f32 {
+        self.below(1 << 24) as f32 / (1 << 23) as f32 - 1.0
+    }
+
+    fn floats(&mut self, count: usize) -> Vec<f32> {
+        (0..count).map(|_| self.float()).collect()
+    }
+
+    /// Random bytes, padding bits included, read by the formats' definitions. Uses none of the
+    /// library's sizes.
+    fn packed(&mut self, spec: Spec) -> Packed {
+        let (mut packed, cols) = (Packed::default(), spec.cols());
+        let (decode, group): (fn(u8) -> Vec<i8>, _) = match spec.format() {
+            Format::F32 => {
+                for value in self.floats(cols * spec.rows()) {
+                    packed.weights.extend(value.to_ne_bytes());
+                    packed.values.push(value.into());
+                }
+                return packed;
+            }
+            Format::Q8 => (|byte| vec![byte as i8], cols),
+            Format::Q4 => (nibbles, cols),
+            Format::Q4Grouped { group } => (nibbles, group),
+            Format::Q2 => (bit_pairs, cols),
+        };
+        // Keeps the values within -1 to 1 in every format.
+        let peak = (1 << (8 / decode(0).len() - 1)) as f32;
+        for _ in 0..spec.rows() {
+            let mut levels = Vec::new();
+            while levels.len() < cols {
+                let byte = self.below(256) as u8;
+                packed.weights.push(byte);
+                levels.extend(decode(byte));
+            }
+            for levels in levels[..cols].chunks(group) {
+                let scale = self.float() / peak;
+                packed.scales.push(scale);
+                packed
+                    .values
+                    .extend(levels.iter().map(|&level| f64::from(level) * f64::from(scale)));
+            }
+        }
+        packed
+    }
+
+    fn upload(&mut self, device: usize, spec: Spec) -> (Tensor, Packed) {
+        let packed = self.packed(spec);
+        (self.device(device).upload(spec, &packed.weights, &packed.scales).unwrap(), packed)
+    }
+
+    /// A matrix in a random format.
+    fn tensor(&mut self, device: usize, cols: usize, rows: usize) -> Tensor {
+        let grouped = Format::Q4Grouped { group: 1 + self.below(cols) };
+        let format = [Format::F32, Format::Q8, Format::Q4, Format::Q2, grouped][self.below(5)];
+        self.upload(device, Spec::new(format, cols, rows).unwrap()).0
+    }
+
+    fn mlp(&mut self, device: usize, (width, hidden): (usize, usize)) -> Mlp {
+        let shapes = [(width, hidden), (width, hidden), (hidden, width)];
+        Mlp(shapes.map(|(cols, rows)| self.tensor(device, cols, rows)))
+    }
+
+    /// Experts dealt out over the first `devices` devices.
+    fn mlps(&mut self, count: usize, devices: usize, shape: (usize, usize)) -> Vec<Mlp> {
+        (0..count).map(|index| self.mlp(index % devices, shape)).collect()
+    }
+
+    /// Each device's tensor statistics and free memory.
+    fn usage(&self) -> Vec<(TensorStats, usize)> {
+        let devices = self.runtime.devices().iter();
+        devices.map(|device| (device.stats(), device.mem_info().unwrap().free)).collect()
+    }
+
+    /// Asserts that `call` is refused, and changes neither the devices nor its `len` outputs.
+    #[track_caller]
+    fn refuses<T>(&self, len: usize, call: impl FnOnce(Output) -> coli_cuda::Result<T>) {
+        let (before, mut y) = (self.usage(), vec![f32::NAN; len]);
+        let kind = call(y.as_mut_slice().into()).err().map(|error| error.kind());
+        assert_eq!(kind, Some(ErrorKind::InvalidInput));
+        assert_eq!(self.usage(), before);
+        assert!(y.iter().all(|value| value.is_nan()), "a refused call wrote to its output");
+    }
+}
+
+fn nibbles(byte: u8) -> Vec<i8> {
+    vec![(byte % 16) as i8 - 8, (byte / 16) as i8 - 8]
+}
+
+fn bit_pairs(byte: u8) -> Vec<i8> {
+    [1, 4, 16, 64].map(|unit| (byte / unit % 4) as i8 - 2).into()
+}
+
+fn input(values: &[f32]) -> Input<'_> {
+    values.into()
+}
+
+/// The `len` values that `call` writes. Any that it leaves out is NaN, which equals nothing.
+fn output(
+    len: usize,
+    call: impl FnOnce(Output) -> coli_cuda::Result<()>,
+) -> coli_cuda::Result<Vec<f32>> {
+    let mut y = vec![f32::NAN; len];
+    call(y.as_mut_slice().into()).map(|()| y)
+}
+
+#[track_caller]
+fn assert_same(got: &[f32], want: &[f32]) {
+    assert_eq!(got.len(), want.len());
+    let difference = got.iter().zip(want).position(|(got, want)| got != want);
+    assert_eq!(difference, None, "the outputs differ at this index");
+}
+
+#[track_caller]
+fn assert_near(got: &[f32], want: &[f64]) {
+    assert_eq!(got.len(), want.len());
+    let error: f64 = got.iter().zip(want).map(|(&got, want)| (f64::from(got) - want).powi(2)).sum();
+    let size: f64 = want.iter().map(|want| want * want).sum();
+    let (error, size) = (error.sqrt(), size.sqrt());
+    assert!(error <= PRODUCT_TOLERANCE * size, "an error of {error} in a result of size {size}");
+}
+
+/// Attention weights with a filled cache.
+struct Context {
+    kv_b: Tensor,
+    shape: AttentionShape,
+    latent: Vec<f32>,
+    rope: Vec<f32>,
+}
+
+impl Context {
+    fn new(fixture: &mut Fixture, dims: [usize; 5], tokens: usize) -> Self {
+        let [heads, plain, rope, value, latent] = dims;
+        Self {
+            kv_b: fixture.tensor(0, latent, heads * (plain + value)),
+            shape: AttentionShape { heads, plain, rope, value, latent, scale: 0.25 },
+            latent: fixture.floats(tokens * latent),
+            rope: fixture.floats(tokens * rope),
+        }
+    }
+
+    /// The floats in one query, and in its result.
+    fn widths(&self) -> (usize, usize) {
+        let shape = self.shape;
+        (shape.heads * (shape.plain + shape.rope), shape.heads * shape.value)
+    }
+
+    fn cache(&self, tokens: usize) -> Cache<'_> {
+        let latent = input(&self.latent[..tokens * self.shape.latent]);
+        Cache { latent, rope: input(&self.rope[..tokens * self.shape.rope]), tokens }
+    }
+
+    fn attend(&self, q: &[f32], tokens: usize) -> Vec<f32> {
+        let (queries, cache) = (q.len() / self.widths().0, self.cache(tokens));
+        let call = |y: Output| attention(&self.kv_b, self.shape, cache, q.into(), y, queries);
+        output(queries * self.widths().1, call).unwrap()
+    }
+}
