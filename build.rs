@@ -12,14 +12,6 @@ const DEFAULT_ARCHS: [&str; 7] = ["75", "80", "86", "89", "90a", "100", "120"];
 /// PTX for GPUs without machine code targets this: the oldest with every `mma.sync` kernel.
 const PTX_ARCH: u32 = 80;
 const PARAMS: &str = "src/backend/cuda/params.rs";
-const PARAM_BLOCKS: [&str; 6] = [
-    "RepackParams",
-    "PrepareParams",
-    "ProductParams",
-    "CombineParams",
-    "AttentionParams",
-    "CeilingParams",
-];
 const FETCHED_NVCC: &str = ".cuda/nvidia/cu13/bin/nvcc";
 
 fn main() {
@@ -94,7 +86,10 @@ fn write_params_header(out: &Path) {
         ..Default::default()
     };
     config.constant.allow_constexpr = true;
-    config.export.include = PARAM_BLOCKS.map(String::from).into();
+    // No function uses the parameter blocks, so cbindgen must be told their names.
+    let source = std::fs::read_to_string(PARAMS).expect("the kernel parameters are readable");
+    let structs = source.lines().filter_map(|line| line.strip_prefix("pub struct "));
+    config.export.include = structs.map(|rest| rest.trim_end_matches([' ', '{']).into()).collect();
     cbindgen::Builder::new()
         .with_config(config)
         .with_src(PARAMS)

@@ -11,6 +11,7 @@
  *   call returns.
  * - Device memory may come from any allocator of the device's primary context, and needs only
  *   4-byte alignment.
+ * - Strides, pitches, offsets, widths and `n` count floats. Only `bytes` counts bytes.
  * - `device` is an ordinal from the list given to coli_cuda_init(), not a position in it.
  * - Any thread may call any function. Calls on one device take effect in call order. A call marked
  *   "Queued" may return before its work is done.
@@ -43,9 +44,29 @@
 #define COLI_CUDA_LOG_REFUSAL 3
 
 /**
+ * The scratch slots of each device.
+ */
+#define COLI_CUDA_SCRATCH_SLOTS 27
+
+/**
+ * colibri's table of whole-layer operations, which this library does not have.
+ */
+typedef struct ColiCudaChainOps ColiCudaChainOps;
+
+/**
+ * A gated delta layer and its state. A pointer to one is a token, never an address to read.
+ */
+typedef struct ColiCudaDn ColiCudaDn;
+
+/**
  * A resident weight matrix. A pointer to one is a token, never an address to read.
  */
 typedef struct ColiCudaTensor ColiCudaTensor;
+
+/**
+ * colibri's table for a second expert cache, which this library does not have.
+ */
+typedef struct CuTierOps CuTierOps;
 
 /**
  * Receives one log line, without a newline. `message` lasts only for the call.
@@ -65,12 +86,18 @@ extern "C" {
 int coli_cuda_init(const int *devices, int count);
 
 /**
- * Closes all devices and frees their scratch. Harmless if repeated; `coli_cuda_init` may follow.
+ * Closes all devices, frees their scratch and forgets the tables of formats 6 and 8. Harmless if
+ * repeated; `coli_cuda_init` may follow.
  *
  * Tensors and `coli_cuda_pipe_alloc` memory stay allocated and can be freed later. Compute calls
  * refuse those tensors from now on.
  */
 void coli_cuda_shutdown(void);
+
+/**
+ * The number of ordinals that `coli_cuda_init` could open; 0 on failure. Needs no `coli_cuda_init`.
+ */
+int coli_cuda_available_device_count(void);
 
 /**
  * The number of open devices.
@@ -81,6 +108,11 @@ int coli_cuda_device_count(void);
  * The ordinal at position `index` of the list given to `coli_cuda_init`, or -1.
  */
 int coli_cuda_device_at(int index);
+
+/**
+ * 1 if an open device shares the host's memory, and otherwise 0.
+ */
+int coli_cuda_device_integrated(int device);
 
 /**
  * Free and total memory of a device, as the driver reports them. Both outputs are required.
@@ -95,7 +127,7 @@ int coli_cuda_mem_info(int device, size_t *free_bytes, size_t *total_bytes);
 void coli_cuda_stats(int device, size_t *tensor_count, size_t *tensor_bytes);
 
 /**
- * Process totals of successful `coli_cuda_expert_group` calls, which nothing resets.
+ * Process totals of successful expert groups, blocking or issued, which nothing resets.
  *
  * The three times grow only under `COLI_CUDA_PROFILE=1`. Outputs may be NULL.
  */
@@ -105,6 +137,17 @@ void coli_cuda_group_stats(uint64_t *calls,
                            double *h2d_ms,
                            double *kernel_ms,
                            double *d2h_ms);
+
+/**
+ * `coli_cuda_group_stats` for one device. One that is not open gives zeros.
+ */
+void coli_cuda_group_stats_device(int device,
+                                  uint64_t *calls,
+                                  uint64_t *experts,
+                                  uint64_t *rows,
+                                  double *h2d_ms,
+                                  double *kernel_ms,
+                                  double *d2h_ms);
 
 /**
  * Why this thread's latest failed call failed, as `function: reason`; empty if none has.
@@ -127,12 +170,30 @@ const char *coli_cuda_version(void);
 void coli_cuda_set_log_callback(ColiCudaLogCallback callback, void *user);
 
 /**
+ * The calls, refusals and time of each function since `coli_cuda_init`, which counts them only
+ * under `COLI_CUDA_SUMMARY=1`. There is a line for each function, and a last one for the total.
+ *
+ * Works as `snprintf` does: returns the full length, and `text` may be NULL if `capacity` is 0.
+ */
+size_t coli_cuda_summary(char *text, size_t capacity);
+
+/**
  * Sets what the environment variable `name` would, and outranks it. NULL hands it back.
  *
  * Fails for an unknown name or a bad value. Settings that `coli_cuda_init` reads apply from the
  * next `coli_cuda_init`.
  */
 int coli_cuda_set_option(const char *name, const char *value);
+
+/**
+ * Gives every open device the 256 x 4 bytes of format 6's grid. That format is refused until then.
+ */
+int coli_cuda_e8_set_grid(const void *grid);
+
+/**
+ * Gives every open device the 256 values of format 8's bytes. That format is refused until then.
+ */
+int coli_cuda_fp8_set_lut(const float *lut);
 
 /**
  * `coli_cuda_tensor_upload_g` without a group size, so for every format but 4.
@@ -148,8 +209,9 @@ int coli_cuda_tensor_upload(struct ColiCudaTensor **tensor,
 /**
  * If `*tensor` is NULL, copies a matrix of `O` rows and `I` columns to `device` and sets it.
  *
- * `fmt` is 0 (f32, no scales), 1 (int8), 2 (int4) or 3 (int2), each with a scale per row, or 4
- * (int4 with a scale for every `gs` columns). The copy has finished on return.
+ * `fmt` is 0 (f32, no scales), 1 (int8), 2 (int4) or 3 (int2), each with a scale per row, 4 (int4
+ * with a scale for every `gs` columns), 6 (E8, no scales), 7 (MXFP4, whose scales are bytes, and
+ * `I` at least 32) or 8 (FP8). The copy has finished on return.
  *
  * If `*tensor` is set, ignores the data pointers and succeeds if the other arguments match it.
  */
@@ -180,6 +242,20 @@ int coli_cuda_matmul(struct ColiCudaTensor **tensor,
                      int gs);
 
 /**
+ * Replaces a tensor's weights by others of the same shape and format, and waits for the copy.
+ */
+int coli_cuda_tensor_update(struct ColiCudaTensor *tensor,
+                            const void *weights,
+                            const float *scales);
+
+/**
+ * Another name for `coli_cuda_tensor_update`.
+ */
+int coli_cuda_tensor_overwrite(struct ColiCudaTensor *tensor,
+                               const void *weights,
+                               const float *scales);
+
+/**
  * Frees a tensor, also after `coli_cuda_shutdown`. NULL and freed handles are ignored.
  */
 void coli_cuda_tensor_free(struct ColiCudaTensor *tensor);
@@ -190,6 +266,16 @@ void coli_cuda_tensor_free(struct ColiCudaTensor *tensor);
 size_t coli_cuda_tensor_bytes(const struct ColiCudaTensor *tensor);
 
 /**
+ * The device memory that a tensor really takes, padding included; 0 for NULL.
+ */
+size_t coli_cuda_tensor_vram(const struct ColiCudaTensor *tensor);
+
+/**
+ * The device memory that `bytes` of tensor data take, averaged over many tensors.
+ */
+size_t coli_cuda_alloc_footprint(size_t bytes);
+
+/**
  * The ordinal of a tensor's device; -1 for NULL.
  */
 int coli_cuda_tensor_device(const struct ColiCudaTensor *tensor);
@@ -198,7 +284,7 @@ int coli_cuda_tensor_device(const struct ColiCudaTensor *tensor);
  * `y[s] = down (silu(gate x[s]) * (up x[s]))`, with `x` and `y` both `[S,D]`.
  *
  * `gate` and `up` map `D` values to a hidden size and `down` maps back. They share a device and may
- * differ in format.
+ * differ in format. If `down` has format 6, the hidden vector is rotated as that format expects.
  */
 int coli_cuda_expert_mlp(struct ColiCudaTensor *gate,
                          struct ColiCudaTensor *up,
@@ -206,6 +292,16 @@ int coli_cuda_expert_mlp(struct ColiCudaTensor *gate,
                          float *y,
                          const float *x,
                          int S);
+
+/**
+ * `coli_cuda_expert_mlp`. The name permits 16-bit arithmetic, which this library does not need.
+ */
+int coli_cuda_shared_mlp_w4a16(struct ColiCudaTensor *gate,
+                               struct ColiCudaTensor *up,
+                               struct ColiCudaTensor *down,
+                               float *y,
+                               const float *x,
+                               int S);
 
 /**
  * Runs 1 to 64 experts of one shape on one device. Expert `c` owns the next `rows[c]` rows of `x`
@@ -218,6 +314,19 @@ int coli_cuda_expert_group(struct ColiCudaTensor *const *gates,
                            int count,
                            float *y,
                            const float *x);
+
+/**
+ * `coli_cuda_expert_group`. With `pin_small_batch`, each row gets the very bits that it would get
+ * in a call of its own, in every format, and `COLI_CUDA_TC_INT4` does not apply.
+ */
+int coli_cuda_expert_group_pinned(struct ColiCudaTensor *const *gates,
+                                  struct ColiCudaTensor *const *ups,
+                                  struct ColiCudaTensor *const *downs,
+                                  const int *rows,
+                                  int count,
+                                  float *y,
+                                  const float *x,
+                                  int pin_small_batch);
 
 /**
  * A routed layer: `y[s]` is the sum over `k` of `route_weights[s][k] * E(x[s])`, where `E` is entry
@@ -253,6 +362,83 @@ int coli_cuda_pipe_moe(struct ColiCudaTensor *const *gates,
                        float *y_dev,
                        const float *x_dev,
                        int S);
+
+/**
+ * Starts `coli_cuda_expert_group` on up to 1024 rows, and returns without waiting for it.
+ *
+ * A device has one group in flight at a time. Any other call may come before the take.
+ */
+int coli_cuda_expert_group_issue(struct ColiCudaTensor *const *gates,
+                                 struct ColiCudaTensor *const *ups,
+                                 struct ColiCudaTensor *const *downs,
+                                 const int *rows,
+                                 int count,
+                                 const float *x);
+
+/**
+ * Waits for a device's group in flight. NULL if there is none or it failed.
+ *
+ * The rows belong to the library, and last until the device's next issue or `coli_cuda_shutdown`.
+ */
+const float *coli_cuda_expert_group_take(int device);
+
+/**
+ * `partial_slot_dev` = the sum, in order, of `weights[c]` times expert `c` of one row. Queued.
+ *
+ * Both device arrays are on `home_device`. The 1 to 64 experts may be on another, which then works
+ * at the same time: leave the slot alone until `coli_cuda_expert_group_resident_take`.
+ */
+int coli_cuda_expert_group_resident_issue(struct ColiCudaTensor *const *gates,
+                                          struct ColiCudaTensor *const *ups,
+                                          struct ColiCudaTensor *const *downs,
+                                          const float *weights,
+                                          int count,
+                                          int home_device,
+                                          const float *x_src_dev,
+                                          float *partial_slot_dev);
+
+/**
+ * `acc_dev[D]` = the sum, in order, of the `n_issued` rows of `slots_dev`, once the latest resident
+ * issue of each of `devices` is done. Fails if one of them has never issued. Queued.
+ */
+int coli_cuda_expert_group_resident_take(int home_device,
+                                         const int *devices,
+                                         int n_issued,
+                                         float *slots_dev,
+                                         float *acc_dev,
+                                         int D);
+
+/**
+ * `y[S,O] = x[S,I] W^T` for a host matrix in format 7, which is sent anew and never counted.
+ *
+ * It runs on ordinal 0 if that is open, and otherwise on the first device that is.
+ */
+int coli_cuda_matmul_mxfp4(float *y,
+                           const float *x,
+                           const unsigned char *q4,
+                           const unsigned char *e8s,
+                           int S,
+                           int I,
+                           int O);
+
+/**
+ * An expert of host matrices, sent as in `coli_cuda_matmul_mxfp4`, with `x` and `y` both `[S,D]`.
+ *
+ * Its `I` hidden values are `b1 tanh(g/b1) sigmoid(g) * b2 tanh(u/b2)`, for positive `b1` and `b2`.
+ */
+int coli_cuda_expert_mxfp4(float *y,
+                           const float *x,
+                           const unsigned char *gate_w,
+                           const unsigned char *gate_s,
+                           const unsigned char *up_w,
+                           const unsigned char *up_s,
+                           const unsigned char *down_w,
+                           const unsigned char *down_s,
+                           int S,
+                           int D,
+                           int I,
+                           float b1,
+                           float b2);
 
 /**
  * Causal absorbed attention for the last `S` of `T` positions: query `s` sees rows 0 to `T-S+s`.
@@ -327,6 +513,145 @@ int coli_cuda_attention_absorb_batch_dev(struct ColiCudaTensor *kv_b,
                                          float scale);
 
 /**
+ * `coli_cuda_attention_absorb_batch`, then `out[s] = o_proj ctx[s]`.
+ *
+ * `o_proj` has `H*V` columns and is on the device of `kv_b`.
+ */
+int coli_cuda_attention_project_batch(struct ColiCudaTensor *kv_b,
+                                      struct ColiCudaTensor *o_proj,
+                                      float *out,
+                                      const float *q,
+                                      const float *latent,
+                                      const float *rope,
+                                      int S,
+                                      int H,
+                                      int Q,
+                                      int R,
+                                      int V,
+                                      int K,
+                                      int T,
+                                      float scale);
+
+/**
+ * `coli_cuda_attention_project_batch` with the inputs on the device, and `out` on the host.
+ */
+int coli_cuda_attention_project_batch_dev(struct ColiCudaTensor *kv_b,
+                                          struct ColiCudaTensor *o_proj,
+                                          float *out,
+                                          const float *q_dev,
+                                          const float *latent_dev,
+                                          const float *rope_dev,
+                                          int S,
+                                          int H,
+                                          int Q,
+                                          int R,
+                                          int V,
+                                          int K,
+                                          int T,
+                                          float scale);
+
+/**
+ * `coli_cuda_attention_project_batch` with every array on the device. Queued.
+ */
+int coli_cuda_attention_project_batch_dev_out(struct ColiCudaTensor *kv_b,
+                                              struct ColiCudaTensor *o_proj,
+                                              float *out_dev,
+                                              const float *q_dev,
+                                              const float *latent_dev,
+                                              const float *rope_dev,
+                                              int S,
+                                              int H,
+                                              int Q,
+                                              int R,
+                                              int V,
+                                              int K,
+                                              int T,
+                                              float scale);
+
+/**
+ * `coli_cuda_attention_project_batch` for up to 512 queries that each have their own cache: query
+ * `s` sees all `lengths[s]` rows, 1 to `max_t`, of `latent[s]` and `rope[s]`.
+ *
+ * `keys[s]` is not NULL and never followed. It names a device copy of the cache, so that only rows
+ * which changed are sent. The result follows the current host rows, whatever the keys are.
+ */
+int coli_cuda_attention_project_ragged(struct ColiCudaTensor *kv_b,
+                                       struct ColiCudaTensor *o_proj,
+                                       float *out,
+                                       const float *q,
+                                       const void *const *keys,
+                                       const float *const *latent,
+                                       const float *const *rope,
+                                       const int *lengths,
+                                       int S,
+                                       int H,
+                                       int Q,
+                                       int R,
+                                       int V,
+                                       int K,
+                                       int max_t,
+                                       float scale);
+
+/**
+ * Makes a gated delta layer with a state of zeros. NULL on failure.
+ *
+ * It has `vh` value heads (up to 64) of `vdim` and `vk` key heads of `kdim` (both up to 256), where
+ * `vk` divides `vh`. `conv_dim` must be `2*vk*kdim + vh*vdim`, and `convk` at least 2. Copies
+ * `conv_w[conv_dim,convk]` and `norm_w[vdim]`. The output gate is SiLU unless `gate_sigmoid`.
+ */
+struct ColiCudaDn *coli_cuda_dn_create(int device,
+                                       int vh,
+                                       int vk,
+                                       int kdim,
+                                       int vdim,
+                                       int conv_dim,
+                                       int convk,
+                                       int hidden,
+                                       const float *conv_w,
+                                       const float *norm_w,
+                                       float eps,
+                                       int gate_sigmoid);
+
+/**
+ * Frees a layer, also after `coli_cuda_shutdown`. NULL and freed handles are ignored.
+ */
+void coli_cuda_dn_free(struct ColiCudaDn *d);
+
+/**
+ * Loads `ring[conv_dim,convk-1]`, oldest first, and `rec[vh,kdim,vdim]`. NULL stands for zeros.
+ */
+int coli_cuda_dn_set_state(struct ColiCudaDn *d, const float *ring, const float *rec);
+
+/**
+ * Copies out what `coli_cuda_dn_set_state` takes. Both outputs are required.
+ */
+int coli_cuda_dn_get_state(struct ColiCudaDn *d, float *ring, float *rec);
+
+/**
+ * Takes one token, `x[hidden]` to `out[hidden]`, with a decay `egh` and a rate `beta` for each of
+ * the `vh` heads.
+ *
+ * `proj` gives the convolution's `conv_dim` inputs and then the `vh*vdim` gate values, unless
+ * `projz` is not NULL and gives the latter. `outp` maps `vh*vdim` values back.
+ */
+int coli_cuda_dn_step(struct ColiCudaDn *d,
+                      struct ColiCudaTensor *proj,
+                      struct ColiCudaTensor *projz,
+                      struct ColiCudaTensor *outp,
+                      const float *x,
+                      float *out,
+                      const float *egh,
+                      const float *beta);
+
+/**
+ * The device memory of one of a device's scratch slots, with room for `bytes`. NULL on failure.
+ *
+ * A slot that is large enough keeps its address and content. Otherwise both are replaced. It is not
+ * zeroed, and lives until `coli_cuda_shutdown`.
+ */
+float *coli_cuda_pipe_scratch(int device, int slot, size_t bytes);
+
+/**
  * Allocates device memory that `coli_cuda_stats` does not count. NULL on failure.
  */
 void *coli_cuda_pipe_alloc(int device, size_t bytes);
@@ -348,14 +673,172 @@ int coli_cuda_pipe_upload(int device, void *dst, const void *src, size_t bytes);
 int coli_cuda_pipe_download(int device, const void *src, void *dst, size_t bytes);
 
 /**
+ * `dst[r*dpitch + c] = src[r*spitch + c]` for `height` rows of `width` floats of device memory.
+ * Queued.
+ */
+int coli_cuda_pipe_copy2d(int device,
+                          float *dst,
+                          int dpitch,
+                          const float *src,
+                          int spitch,
+                          int width,
+                          int height);
+
+/**
+ * Copies device memory from device `src_dev` to device `dst_dev`, which may be the same. It follows
+ * earlier work on both and precedes later work on both, and needs no peer access. Queued.
+ */
+int coli_cuda_pipe_peer_copy(int dst_dev, float *dst, int src_dev, const float *src, size_t bytes);
+
+/**
  * Waits for all work on a device, and reports a failure of any of it.
  */
 int coli_cuda_pipe_sync(int device);
 
 /**
+ * Page-locks a range of host memory for all devices, until `coli_cuda_host_unregister`.
+ */
+int coli_cuda_host_register(void *p, size_t bytes);
+
+/**
+ * Undoes `coli_cuda_host_register`, also after `coli_cuda_shutdown`. NULL and any other pointer are
+ * ignored.
+ */
+void coli_cuda_host_unregister(void *p);
+
+/**
  * `y_dev[S,O] = x_dev[S,I] W^T`, with both arrays on the device of `t`. Queued.
  */
 int coli_cuda_pipe_gemm(struct ColiCudaTensor *t, float *y_dev, const float *x_dev, int S);
+
+/**
+ * `y[i] = x[i] w[i] / sqrt(mean(x^2) + eps)` for `S` rows of `D`. `y_dev` may be `x_dev`. Queued.
+ */
+int coli_cuda_pipe_rmsnorm(int device,
+                           float *y_dev,
+                           const float *x_dev,
+                           const float *w_dev,
+                           int S,
+                           int D,
+                           float eps);
+
+/**
+ * `coli_cuda_pipe_rmsnorm` with rows that lie `xstride` and `ystride` floats apart. Queued.
+ */
+int coli_cuda_pipe_rmsnorm_s(int device,
+                             float *y_dev,
+                             const float *x_dev,
+                             const float *w_dev,
+                             int S,
+                             int D,
+                             float eps,
+                             int xstride,
+                             int ystride);
+
+/**
+ * RoPE, in place on the `R` floats (even, up to 256) at `r*stride + offset` for each of `rows`
+ * rows, at position `pos_dev[r/heads]`. Queued.
+ *
+ * Values `2j` and `2j+1` turn by `position * theta^(-2j/R)`, and land at `j` and `R/2 + j`.
+ */
+int coli_cuda_pipe_rope(int device,
+                        float *v_dev,
+                        const int *pos_dev,
+                        int rows,
+                        int stride,
+                        int offset,
+                        int R,
+                        int heads,
+                        float theta);
+
+/**
+ * `coli_cuda_pipe_rope` at position `pos_base + r/heads`. Queued.
+ */
+int coli_cuda_pipe_rope_base(int device,
+                             float *v_dev,
+                             int pos_base,
+                             int rows,
+                             int stride,
+                             int offset,
+                             int R,
+                             int heads,
+                             float theta);
+
+/**
+ * `gate[i] = silu(gate[i]) up[i]` for `n` floats. Queued.
+ */
+int coli_cuda_pipe_silu_mul(int device, float *gate_dev, const float *up_dev, size_t n);
+
+/**
+ * `x[i] += t[i]` for `n` floats. Queued.
+ */
+int coli_cuda_pipe_add(int device, float *x_dev, const float *t_dev, size_t n);
+
+/**
+ * `x[rows_dev[k]] += partial[k]` for `nrows` rows of `D` floats, whose targets are distinct. Queued.
+ *
+ * A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped.
+ */
+int coli_cuda_pipe_rows_add(int device,
+                            float *x_dev,
+                            const float *partial_dev,
+                            const int *rows_dev,
+                            int nrows,
+                            int D);
+
+/**
+ * Routes one row `x_dev[D]` by the floats `rw_dev[E,D]` and `rb_dev[E]`, and waits.
+ *
+ * With `p = sigmoid(rw x)`, picks the `Ksel` (up to 64) largest `p + rb`, best first and ties to the
+ * lower expert, each with the weight `p`. NaN is never picked. If `topp` is between 0 and 1, the
+ * picks are sorted by weight and `*keff_host` is the fewest that make up that share; otherwise it
+ * is `Ksel`. Those first picks are divided by their sum if `norm_topk`, and times `routed_scale`.
+ */
+int coli_cuda_pipe_router(int device,
+                          const float *x_dev,
+                          const void *rw_dev,
+                          const void *rb_dev,
+                          int D,
+                          int E,
+                          int Ksel,
+                          float topp,
+                          int norm_topk,
+                          float routed_scale,
+                          int *idx_host,
+                          float *w_host,
+                          int *keff_host);
+
+/**
+ * The block length of a supported GGUF block format. Always 0: none is supported.
+ */
+int coli_cuda_block_elems(int fmt);
+
+/**
+ * Would place a GGUF block tensor in the caller's device memory. Always fails.
+ */
+int coli_cuda_tensor_upload_at(struct ColiCudaTensor **tensor,
+                               void *dev,
+                               size_t cap,
+                               const void *weights,
+                               int fmt,
+                               int I,
+                               int O,
+                               int device);
+
+/**
+ * Whether experts use a layout that only colibri's chain knows. Always 0.
+ */
+int coli_cuda_planar_rows(int device, int D, int I);
+
+/**
+ * Always NULL, which colibri reads as absent.
+ */
+const struct ColiCudaChainOps *coli_cuda_chain_ops(void);
+
+/**
+ * Always NULL, which colibri reads as absent.
+ */
+const struct CuTierOps *coli_cuda_tier_ops(void);
 
 #ifdef __cplusplus
 }  // extern "C"

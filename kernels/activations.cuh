@@ -12,18 +12,25 @@
 // fragments that one lane needs for a tile side by side, for one load straight from global memory.
 // `Floats` is one plain row for each slot.
 //
+// FP8 weights meet halves instead: the scaled value as a high and a low one. The `Halves` orders
+// have four planes in the place of the three limbs. Where a limb's word holds four columns, theirs
+// hold the high halves of the first two, those of the last two, and then the low halves likewise.
+//
 // A block takes one row and holds it in registers between finding the peak and rounding, because
 // the row may lie in host memory, where a second read would cross the bus again.
 #pragma once
 
+#include "split_half.cuh"
 #include "weights.cuh"
 
 constexpr int kLimbPlaneBytes = GROUP_TOKENS * STAGE_COLS;
-constexpr int kGroupStageBytes = MAX_LIMBS * kLimbPlaneBytes;
 constexpr int kSwizzleBytes = 16;
+constexpr int kTopLimbWeight = 65536;
+constexpr float kTopLimbUnit = 1.0f / kTopLimbWeight;
 
-DEVICE uint64_t group_stage_offset(uint32_t group, uint32_t stage, uint32_t stages) {
-    return (uint64_t{group} * stages + stage) * kGroupStageBytes;
+DEVICE uint64_t group_stage_offset(uint32_t group, uint32_t stage, uint32_t stages,
+                                   uint32_t planes) {
+    return (uint64_t{group} * stages + stage) * (planes * kLimbPlaneBytes);
 }
 
 DEVICE uint64_t float_slot_offset(uint32_t slot, uint32_t stages) {
@@ -38,8 +45,6 @@ DEVICE uint32_t swizzled_position(uint32_t token, uint32_t col) {
 DEVICE uint32_t lane_position(uint32_t col) {
     return col / TILE_COLS * TILE_COLS + col % 16 / 4 * 16 + col % TILE_COLS / 16 * 4;
 }
-
-DEVICE float silu(float v) { return v / (1.0f + expf(-v)); }
 
 struct SourceRow {
     const float* input;
@@ -95,22 +100,33 @@ DEVICE float block_peak(uint32_t thread_bits) {
 }
 
 // A thread's columns lie whole stages apart, so its place within a line is fixed.
-class LimbWriter {
+template <int Planes>
+class PlaneWriter {
   public:
-    DEVICE LimbWriter(const PrepareParams& p, uint32_t slot, float peak) : shift_(p.code_shift) {
+    DEVICE PlaneWriter(const PrepareParams& p, uint32_t slot, float peak) : shift_(p.code_shift) {
         // The reciprocal of a tiny peak would overflow, so such a row is scaled up first.
         boost_ = peak < 0x1p-64f ? 0x1p64f : 1.0f;
         factor_ = peak > 0.0f && isfinite(peak) ? p.peak_code / (peak * boost_) : 0.0f;
         const uint32_t token = slot % GROUP_TOKENS;
         const uint32_t col = lane_id() * 4;
-        const bool swizzled = p.order == Order::SwizzledLimbs;
-        start_ = p.activations + group_stage_offset(slot / GROUP_TOKENS, 0, p.stages) +
+        const bool swizzled = p.order == Order::SwizzledLimbs || p.order == Order::SwizzledHalves;
+        start_ = p.activations + group_stage_offset(slot / GROUP_TOKENS, 0, p.stages, Planes) +
                  token * STAGE_COLS +
                  (swizzled ? swizzled_position(token, col) : lane_position(col));
     }
 
     DEVICE void write(uint32_t col, float4 quad) const {
-        uint8_t* target = start_ + uint64_t{col / STAGE_COLS} * kGroupStageBytes;
+        uint32_t words[Planes];
+        split(quad, words);
+        uint8_t* target = start_ + group_stage_offset(0, col / STAGE_COLS, 0, Planes);
+#pragma unroll
+        for (int plane = 0; plane < Planes; ++plane) {
+            *as<uint32_t>(target + plane * kLimbPlaneBytes) = words[plane];
+        }
+    }
+
+  private:
+    DEVICE void split(float4 quad, uint32_t (&words)[MAX_LIMBS]) const {
         const uint32_t a = limbs(quad.x);
         const uint32_t b = limbs(quad.y);
         const uint32_t c = limbs(quad.z);
@@ -118,13 +134,20 @@ class LimbWriter {
 #pragma unroll
         for (int limb = 0; limb < MAX_LIMBS; ++limb) {
             const uint32_t pick = 0x40 + 0x11 * (MAX_LIMBS - 1 - limb);
-            const uint32_t word =
-                __byte_perm(__byte_perm(a, b, pick), __byte_perm(c, d, pick), 0x5410);
-            *as<uint32_t>(target + limb * kLimbPlaneBytes) = word;
+            words[limb] = __byte_perm(__byte_perm(a, b, pick), __byte_perm(c, d, pick), 0x5410);
         }
     }
 
-  private:
+    // In units of the top limb, so that results are scaled back as those of limbs are.
+    DEVICE void split(float4 quad, uint32_t (&words)[HALF_PLANES]) const {
+        const SplitPair first(quad.x * boost_ * factor_, quad.y * boost_ * factor_, kTopLimbUnit);
+        const SplitPair second(quad.z * boost_ * factor_, quad.w * boost_ * factor_, kTopLimbUnit);
+        words[0] = first.high;
+        words[1] = second.high;
+        words[2] = first.low;
+        words[3] = second.low;
+    }
+
     // Three signed digits in the low bytes. Adding 128 to the lower two carries what each borrows.
     DEVICE uint32_t limbs(float value) const {
         const uint32_t code = __float2int_rn(value * boost_ * factor_);
@@ -178,6 +201,15 @@ DEVICE void prepare_row(const PrepareParams& p) {
         // The limbs of a row with NaN or infinity are zeros, and zero times this peak is NaN.
         p.peaks[slot] = peak;
     }
-    const LimbWriter writer(p, slot, peak);
-    sweep(padded_cols <= round_cols, [&](uint32_t col, float4 quad) { writer.write(col, quad); });
+    const auto write_with = [&](auto writer) {
+        sweep(padded_cols <= round_cols,
+              [&](uint32_t col, float4 quad) { writer.write(col, quad); });
+    };
+    if (p.order == Order::LaneLimbs || p.order == Order::SwizzledLimbs) {
+        write_with(PlaneWriter<MAX_LIMBS>(p, slot, peak));
+    } else {
+#if __CUDA_ARCH__ >= 800
+        write_with(PlaneWriter<HALF_PLANES>(p, slot, peak));
+#endif
+    }
 }

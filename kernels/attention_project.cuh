@@ -39,6 +39,12 @@ struct Projection {
         return first_key_row(p) + p.plain;
     }
 
+    // The tile of `rows` weight rows and sums of `depth` terms. Input rows are `width` floats long.
+    DEVICE DenseTile tile(const AttentionParams& p, uint32_t first_row, uint32_t rows,
+                          uint32_t depth, const float* input, uint32_t width) const {
+        return {first_row, rows, depth, first_output, input, uint64_t{p.heads} * width, queries};
+    }
+
     // Padding is zero, whatever filler the weights had there.
     DEVICE void store_folded(const AttentionParams& p, uint32_t query, uint32_t col,
                              float4 sums) const {
@@ -73,20 +79,14 @@ struct Projection {
 DEVICE void fold_batch(const AttentionParams& p) {
     let_next_kernel_start();
     const Projection work(p, p.padded_latent, DENSE_TILE_OUTPUTS, DENSE_TILE_TOKENS);
-    DenseTile tile;
-    tile.first_row = work.first_key_row(p);
-    tile.rows = p.plain;
-    tile.depth = p.plain;
-    tile.first_output = work.first_output;
-    tile.input = work.q(p, 0);
-    tile.input_stride = uint64_t{p.heads} * (p.plain + p.rope);
-    tile.tokens = work.queries;
+    const DenseTile tile =
+        work.tile(p, work.first_key_row(p), p.plain, p.plain, work.q(p, 0), p.plain + p.rope);
     await_earlier_kernels();
     constexpr uint32_t kQueryThreads = DENSE_TILE_THREADS / DENSE_TILE_TOKENS;
     if (threadIdx.x / kQueryThreads < work.queries) {
         work.copy_rope(p, threadIdx.x / kQueryThreads, threadIdx.x % kQueryThreads, kQueryThreads);
     }
-    dense_tile<true>(p.layout, p.weights, tile, [&](uint32_t query, uint32_t col, float4 sums) {
+    dense_tile<true>(p, p.weights, tile, [&](uint32_t query, uint32_t col, float4 sums) {
         work.store_folded(p, query, col, sums);
     });
 }
@@ -94,16 +94,10 @@ DEVICE void fold_batch(const AttentionParams& p) {
 DEVICE void unfold_batch(const AttentionParams& p) {
     let_next_kernel_start();
     const Projection work(p, p.value, DENSE_TILE_OUTPUTS, DENSE_TILE_TOKENS);
-    DenseTile tile;
-    tile.first_row = work.first_value_row(p);
-    tile.rows = p.value;
-    tile.depth = p.latent;
-    tile.first_output = work.first_output;
-    tile.input = mixed_row(p, p.state, work.row(p, 0));
-    tile.input_stride = uint64_t{p.heads} * p.padded_latent;
-    tile.tokens = work.queries;
+    const DenseTile tile = work.tile(p, work.first_value_row(p), p.value, p.latent,
+                                     mixed_row(p, p.state, work.row(p, 0)), p.padded_latent);
     await_earlier_kernels();
-    dense_tile<false>(p.layout, p.weights, tile, [&](uint32_t query, uint32_t output, float4 sums) {
+    dense_tile<false>(p, p.weights, tile, [&](uint32_t query, uint32_t output, float4 sums) {
         const float factor = 1.0f / work.softmax_total(p, query);
         const float4 context = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
         store_quad(work.context(p, query), output, p.value, context);
@@ -117,10 +111,10 @@ DEVICE void prefetch_rows(const AttentionParams& p, uint32_t first_row, uint32_t
     if (p.layout.bits < 32 && tile * TILE_ROWS < first_row + rows) {
         const CachePolicy policy(false);
         const uint32_t bytes = min(p.layout.col_tiles * tile_bytes(p.layout.bits), kMaxTileBytes);
-        const uint32_t scale_bytes = min(p.layout.groups * kGroupScaleBytes, kMaxTileBytes);
+        const uint64_t scale_bytes = uint64_t{p.layout.groups} * p.layout.group_bytes;
         prefetch_to_l2(row_tile_codes(p.layout, p.weights, tile), bytes, policy);
-        prefetch_to_l2(as<uint8_t>(row_tile_scales(p.layout, p.weights, tile)), scale_bytes,
-                       policy);
+        prefetch_to_l2(p.weights + p.layout.scales_offset + tile * scale_bytes,
+                       min(scale_bytes, uint64_t{kMaxTileBytes}), policy);
     }
 }
 
@@ -151,7 +145,7 @@ DEVICE void fold_single(const AttentionParams& p) {
         __syncthreads();
         float4 sum = {};
         const uint32_t end = min((chunk + 1) * kChunkTerms, p.plain - round);
-        with_reader(p.layout, p.weights, [&](auto reader) {
+        with_reader(p, p.weights, [&](auto reader) {
             const auto row = [&](uint32_t term) {
                 return work.first_key_row(p) + min(round + term, p.plain - 1);
             };
@@ -197,7 +191,7 @@ DEVICE void unfold_single(const AttentionParams& p) {
     for (uint32_t round = 0; round < p.latent; round += kChunks * kChunkTerms) {
         const uint32_t first_term = round + chunk * kChunkTerms;
         float4 weights[kQuads];
-        with_reader(p.layout, p.weights, [&](auto reader) {
+        with_reader(p, p.weights, [&](auto reader) {
 #pragma unroll
             for (int i = 0; i < kQuads; ++i) {
                 const uint32_t col = first_term + 4 * i;

@@ -54,7 +54,7 @@ DEVICE void multiply_ceiling(const CeilingParams& p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Each step is twelve 16 x 8 x 32 products for each warp.
 DEVICE void wgmma_ceiling(const CeilingParams& p) {
-    constexpr int kWords = kWgmmaGroups * kGroupStageBytes / sizeof(uint32_t);
+    constexpr int kWords = kWgmmaGroups * MAX_LIMBS * kLimbPlaneBytes / sizeof(uint32_t);
     __shared__ __align__(kLimbPlaneBytes) uint32_t planes[kWords];
     for (int word = threadIdx.x; word < kWords; word += FLAT_THREADS) {
         planes[word] = noise(word);

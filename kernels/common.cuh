@@ -28,6 +28,8 @@ DEVICE uint32_t quad_lane() { return lane_id() % 4; }
 
 __host__ __device__ constexpr uint32_t ceil_div(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
 
+DEVICE uint64_t flat_thread() { return uint64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+
 template <class T>
 DEVICE bool is_aligned(const void* pointer) {
     return reinterpret_cast<uintptr_t>(pointer) % sizeof(T) == 0;
@@ -73,6 +75,22 @@ DEVICE uint32_t warp_max(uint32_t value) {
 #endif
 }
 
+DEVICE float sigmoid(float v) { return 1.0f / (1.0f + expf(-v)); }
+DEVICE float silu(float v) { return v / (1.0f + expf(-v)); }
+
+// The low half of `bits`.
+DEVICE float half_value(uint32_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(bits)));
+    return value;
+}
+
+// `apply` on each place of two quads.
+template <class Apply>
+DEVICE float4 zip_quads(float4 a, float4 b, Apply apply) {
+    return {apply(a.x, b.x), apply(a.y, b.y), apply(a.z, b.z), apply(a.w, b.w)};
+}
+
 DEVICE float max_magnitude(float4 v) {
     return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
 }
@@ -104,6 +122,11 @@ DEVICE float4 load_quad(const float* row, uint32_t col, uint32_t cols, bool whol
     quad.z = col + 2 < cols ? row[col + 2] : 0.0f;
     quad.w = col + 3 < cols ? row[col + 3] : 0.0f;
     return quad;
+}
+
+// The same for a row of which nothing is promised.
+DEVICE float4 load_quad(const float* row, uint32_t col, uint32_t cols) {
+    return load_quad(row, col, cols, col + 4 <= cols && is_aligned<float4>(row + col));
 }
 
 // Stores what of `quad` lies within a row of `cols`, from `col` on.
@@ -200,6 +223,12 @@ DEVICE uint2 load_past_l1(const uint2* source, CachePolicy policy) {
     asm volatile(LOAD_PAST_L1(".v2.u32 {%0, %1}, [%2]", ", %3;")
                  : "=r"(v.x), "=r"(v.y)
                  : "l"(source), "l"(policy.bits));
+    return v;
+}
+
+DEVICE uint32_t load_past_l1(const uint32_t* source, CachePolicy policy) {
+    uint32_t v;
+    asm volatile(LOAD_PAST_L1(".u32 %0, [%1]", ", %2;") : "=r"(v) : "l"(source), "l"(policy.bits));
     return v;
 }
 

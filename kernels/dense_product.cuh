@@ -74,8 +74,7 @@ DEVICE void dense_row_product(const ProductParams& p) {
     let_next_kernel_start();
     const Work work(p, blockIdx.x, Tokens, 1);
     await_earlier_kernels();
-    with_reader(p.layout, work.weights,
-                [&](auto reader) { dense_rows<Rows, Tokens>(p, work, reader); });
+    with_reader(p, work.weights, [&](auto reader) { dense_rows<Rows, Tokens>(p, work, reader); });
 }
 
 DEVICE void dense_tile_product(const ProductParams& p) {
@@ -91,7 +90,7 @@ DEVICE void dense_tile_product(const ProductParams& p) {
     tile.input_stride = p.stages * STAGE_COLS;
     tile.tokens = work.tokens;
     await_earlier_kernels();
-    dense_tile<false>(p.layout, work.weights, tile, [&](uint32_t token, uint32_t row, float4 sums) {
+    dense_tile<false>(p, work.weights, tile, [&](uint32_t token, uint32_t row, float4 sums) {
         store_quad(work.output(p, token, 0), row, rows, sums);
     });
 }

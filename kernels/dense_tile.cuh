@@ -7,7 +7,7 @@
 // parallel.
 #pragma once
 
-#include "weights.cuh"
+#include "readers.cuh"
 
 constexpr int kChunkTerms = 32;
 
@@ -140,12 +140,11 @@ struct DenseSums {
 
 // Calls `emit(token, first output, four sums)` for the tile's tokens. Outputs past the matrix are
 // its to drop. The next chunk is on its way while this one is summed.
-template <bool Transposed, class Emit>
-DEVICE void dense_tile(const Layout& layout, const uint8_t* weights, const DenseTile& tile,
-                       Emit emit) {
+template <bool Transposed, class Params, class Emit>
+DEVICE void dense_tile(const Params& p, const uint8_t* weights, const DenseTile& tile, Emit emit) {
     __shared__ __align__(16) DenseShared shared;
     DenseSums sums;
-    with_reader(layout, weights, [&](auto reader) {
+    with_reader(p, weights, [&](auto reader) {
         DenseChunk<Transposed, decltype(reader)> chunk;
         chunk.fetch(reader, tile, 0);
         for (uint32_t first_term = 0; first_term < tile.depth; first_term += kChunkTerms) {

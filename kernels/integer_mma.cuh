@@ -4,12 +4,12 @@
 // lane's four B fragments for the tile. All engines compute the same integers.
 #pragma once
 
-#include "weights.cuh"
+#include "formats.cuh"
 
 struct ByteEngine {
-    template <int Bits>
-    static DEVICE Fragments operands(const Codes<Bits>& codes) {
-        return unpack(codes);
+    template <class Format>
+    static DEVICE Fragments operands(const Codes<Format::kBits>& codes) {
+        return Format::unpack(codes);
     }
 };
 
@@ -82,6 +82,7 @@ struct S8Engine : ByteEngine {
 // For q4 weights and 4-bit activations: the whole tile in one instruction, with no unpacking. The
 // weights are not top-aligned here, which the host allows for in `ProductParams::unit`.
 struct S4Engine {
+    template <class Format>
     static DEVICE Fragments operands(const Codes<4>& codes) {
         return {{{codes.words[0], codes.words[1], codes.words[2], codes.words[3]}}};
     }

@@ -5,8 +5,14 @@
 #include "attention_project.cuh"
 #include "ceilings.cuh"
 #include "combine.cuh"
+#include "delta.cuh"
 #include "dense_product.cuh"
+#include "map.cuh"
+#include "norm.cuh"
 #include "repack.cuh"
+#include "rope.cuh"
+#include "rotate.cuh"
+#include "router.cuh"
 #include "stream_product.cuh"
 
 constexpr int kStreamThreads = STREAM_WARPS * kLanes;
@@ -23,16 +29,27 @@ constexpr int kDenseRowThreads = DENSE_ROW_WARPS * kLanes;
     DEFINE(q4, Q4)              \
     DEFINE(q2, Q2)              \
     DEFINE(q4g64, Q4Group64)    \
-    DEFINE(q4g32, Q4Group32)
+    DEFINE(q4g32, Q4Group32)    \
+    DEFINE(e8, E8)              \
+    DEFINE(mxfp4, Mxfp4)
 
 #define STREAM_KERNEL(name, ...) \
     KERNEL(name, ProductParams, kStreamThreads, STREAM_BLOCKS, stream_product<__VA_ARGS__>)
 
 KERNEL(repack_code_rows, RepackParams, FLAT_THREADS, 1, repack<repack_codes>)
+KERNEL(repack_e8_rows, RepackParams, FLAT_THREADS, 1, repack<repack_e8>)
 KERNEL(repack_float_rows, RepackParams, FLAT_THREADS, 1, repack<repack_floats>)
 KERNEL(repack_scale_rows, RepackParams, FLAT_THREADS, 1, repack<repack_scales>)
 KERNEL(prepare, PrepareParams, PREPARE_MAX_THREADS, 1, prepare_row)
 KERNEL(combine, CombineParams, FLAT_THREADS, 1, combine_rows)
+
+KERNEL(map, MapParams, FLAT_THREADS, 4, map_rows)
+KERNEL(norm_rows, NormParams, TEAM_MAX_THREADS, 1, normalise_rows)
+KERNEL(rope, RopeParams, FLAT_THREADS, 1, rope_rows)
+KERNEL(rotate, RotateParams, ROTATE_THREADS, 1, rotate_row)
+KERNEL(router, RouterParams, FLAT_THREADS, 1, score_expert)
+KERNEL(convolve, ConvolveParams, FLAT_THREADS, 1, convolve_channel)
+KERNEL(delta_rule, DeltaParams, FLAT_THREADS, 1, update_state)
 
 // As many of its blocks as an SM has threads for: Turing has fewer than the rest.
 constexpr int kDenseOneBlocks = __CUDA_ARCH__ == 750 ? 8 : 12;
@@ -67,6 +84,7 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 
 #if __CUDA_ARCH__ >= 800
 #include "attend_mma.cuh"
+#include "half_mma.cuh"
 #include "mma_product.cuh"
 
 #define MMA_KERNEL(name, ...)                                        \
@@ -77,6 +95,10 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
     MMA_KERNEL(mma2_##name, Format, 2, S8Engine)
 FOR_EACH_FORMAT(MMA_KERNELS)
 MMA_KERNEL(mma1_s4, Q4, 1, S4Engine)
+
+STREAM_KERNEL(stream2_fp8, Fp8, 2, HalfEngine)
+STREAM_KERNEL(stream4_fp8, Fp8, 4, HalfEngine)
+MMA_KERNEL(mma4_fp8, Fp8, HALF_PLANES, HalfEngine)
 
 KERNEL(attend_16, AttentionParams, ATTEND_THREADS, 1, AttendBlock<16>::run)
 KERNEL(attend_32, AttentionParams, ATTEND_THREADS, 1, AttendBlock<32>::run)

@@ -2,51 +2,19 @@
 //
 // A block computes 256 rows by 32 tokens. Each of its eight warps takes two row tiles against all
 // four token groups, which is 96 sums a lane with three limbs. That shape reads each activation
-// fragment once for two MMAs and unpacks each weight once for twelve, and its stages fit the 99 KiB
-// of consumer cards.
+// fragment once for two MMAs and unpacks each weight once for twelve.
 //
-// Only two warps share a scheduler, and barriers keep them in step, so neither hides the other's
-// waits. Each therefore reads the next tile's operands while it multiplies the current one. The
-// barrier falls in the middle of a stage, when the stage has been read and can be refilled at once.
+// No other warp needs a warp's weights, so they go from global memory straight into registers, a
+// round of two stages ahead. That leaves shared memory to the activations, whose ring then holds
+// several rounds within the 99 KiB of consumer cards, and the warps meet only once a round.
 //
 // Grouped formats alternate between MMAs and scaling, so they run as two blocks of 128 rows, which
-// drift apart and fill each other's gaps. The others gain more from one block's third stage.
+// drift apart and fill each other's gaps.
 #pragma once
 
 #include "async_copy.cuh"
 #include "integer_mma.cuh"
 #include "tiled_product.cuh"
-
-// A thread's part in copying one piece of every stage. `Threads` threads share a piece of `Bytes`,
-// and the pieces of consecutive stages lie `Stride` apart.
-template <int Bytes, int Stride, int Threads>
-class PieceFeed {
-  public:
-    PieceFeed() = default;
-
-    // `first` is the first stage's piece, and `length` how far the source reaches from there.
-    DEVICE PieceFeed(StageCopy first, uint32_t length, uint32_t thread)
-        : source_(first.source + thread * kPieceBytes),
-          offset_(first.offset + thread * kPieceBytes),
-          left_(first.bytes > 0 && thread * kPieceBytes < Bytes ? length - thread * kPieceBytes
-                                                                : 0) {}
-
-    DEVICE void copy_next(uint8_t* stage) {
-#pragma unroll
-        for (int done = 0; done < Bytes; done += Threads * kPieceBytes) {
-            copy_piece_if(done < left_, stage + offset_ + done, source_ + done);
-        }
-        source_ += Stride;
-        left_ -= Stride;
-    }
-
-  private:
-    static_assert(Bytes <= Threads * kPieceBytes || Bytes % (Threads * kPieceBytes) == 0);
-
-    const uint8_t* source_;
-    uint32_t offset_;
-    int left_;
-};
 
 // The four B fragments of one tile, from a swizzled limb plane, in one ldmatrix.
 DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
@@ -60,158 +28,189 @@ DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
     return b;
 }
 
-template <class Format, int Limbs, class Engine>
-struct MmaProduct {
+template <class Format>
+struct MmaShape {
     static constexpr int kBlocks = Format::kGrouped ? MMA_GROUPED_BLOCKS : 1;
-    static constexpr int kThreads = MMA_WARPS / kBlocks * kLanes;
-    static constexpr int kRowTiles = MMA_WARPS / kBlocks * MMA_WARP_TILES;
-    static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
-    using Block = Stage<Format, Limbs, kRowTiles, kGroups>;
-    static constexpr int kStages = MMA_SHARED_BYTES / kBlocks / Block::kBytes;
-    static_assert(kStages >= 2, "one stage must load while another is read");
+    static constexpr int kWarps = MMA_WARPS / kBlocks;
+    static constexpr int kWarpTiles = MMA_WARP_TILES;
+    // Two stages of bytes would take too many registers.
+    static constexpr int kRoundStages = Format::kBits == 8 ? 1 : 2;
+};
 
-    // Requests a block's stages one after another, without a branch, so that it can go between
-    // MMAs. A stage past the last copies nothing, but still counts as a batch.
+// `Planes` is how many of the activations' planes it reads.
+template <class Format, int Planes, class Engine, class Shape = MmaShape<Format>>
+struct MmaProduct {
+    static constexpr int kBlocks = Shape::kBlocks;
+    static constexpr int kThreads = Shape::kWarps * kLanes;
+    static constexpr int kWarpTiles = Shape::kWarpTiles;
+    static constexpr int kRowTiles = Shape::kWarps * kWarpTiles;
+    static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
+    static constexpr int kRoundStages = Shape::kRoundStages;
+    static constexpr int kRoundTiles = kRoundStages * kStageTiles;
+    // In shared memory, a round is [stage][token group][plane].
+    static constexpr int kGroupBytes = Planes * kLimbPlaneBytes;
+    static constexpr int kStageBytes = kGroups * kGroupBytes;
+    static constexpr int kRoundBytes = kRoundStages * kStageBytes;
+    static constexpr int kRounds = MMA_SHARED_BYTES / kBlocks / kRoundBytes;
+    static_assert(kRounds >= 2, "one round must load while another is read");
+
+    // Requests the block's activations round after round, without a branch. What lies past the last
+    // stage or token group is not copied: stale bytes there are skipped, or feed no stored token.
     class Feed {
         static constexpr int kGroupThreads = kThreads / kGroups;
+        static constexpr int kSourceStride = Format::kPlanes * kLimbPlaneBytes;
+        static_assert(kGroupBytes % (kGroupThreads * kPieceBytes) == 0);
 
       public:
-        DEVICE Feed(const ProductParams& p, const Work& work, uint32_t warp)
-            : p_(p),
-              work_(work),
-              warp_(warp),
-              stage_(work.first_stage(p)),
-              end_(work.end_stage(p)) {
-            const uint32_t tiles =
-                min(end_ * kStageTiles, p.layout.col_tiles) - stage_ * kStageTiles;
-            group_ = {Block::group(p, work, stage_, warp * kLanes / kGroupThreads),
-                      (end_ - stage_) * kGroupStageBytes, threadIdx.x % kGroupThreads};
-#pragma unroll
-            for (int i = 0; i < MMA_WARP_TILES; ++i) {
-                codes_[i] = {Block::codes(p, work, stage_, warp * MMA_WARP_TILES + i),
-                             tiles * Format::kTileBytes, lane_id()};
-            }
+        DEVICE Feed(const ProductParams& p, const Work& work, uint8_t* shared) {
+            const uint32_t group = threadIdx.x / kGroupThreads;
+            const uint32_t offset = threadIdx.x % kGroupThreads * kPieceBytes;
+            const uint32_t first = work.first_stage(p);
+            source_ =
+                p.activations + offset +
+                group_stage_offset(work.first_group() + group, first, p.stages, Format::kPlanes);
+            target_ = shared + group * kGroupBytes + offset;
+            stages_left_ = group < work.groups() ? work.end_stage(p) - first : 0;
         }
 
-        DEVICE void request_next(uint8_t* base) {
-            group_.copy_next(base);
+        DEVICE void request_into(uint32_t slot) {
 #pragma unroll
-            for (int i = 0; i < MMA_WARP_TILES; ++i) {
-                codes_[i].copy_next(base);
+            for (int stage = 0; stage < kRoundStages; ++stage) {
+                uint8_t* target = target_ + slot * kRoundBytes + stage * kStageBytes;
+#pragma unroll
+                for (int done = 0; done < kGroupBytes; done += kGroupThreads * kPieceBytes) {
+                    copy_piece_if(stage < stages_left_, target + done,
+                                  source_ + stage * kSourceStride + done);
+                }
             }
-            if constexpr (Format::kGrouped) {
-                // Each half of the warp brings one row tile's scales.
-                constexpr int kTileLanes = kLanes / MMA_WARP_TILES;
-                static_assert(Block::kScaleBytes <= kTileLanes * kPieceBytes);
-                const uint32_t index = warp_ * MMA_WARP_TILES + lane_id() / kTileLanes;
-                const uint32_t offset = lane_id() % kTileLanes * kPieceBytes;
-                const StageCopy scales = Block::scales(p_, work_, stage_, index);
-                copy_piece_if(stage_ < end_ && offset < scales.bytes, base + scales.offset + offset,
-                              scales.source + offset);
-                ++stage_;
-            }
+            source_ += kRoundStages * kSourceStride;
+            stages_left_ -= kRoundStages;
             commit_copies();
         }
 
       private:
-        const ProductParams& p_;
-        const Work& work_;
-        const uint32_t warp_;
-        uint32_t stage_;
+        const uint8_t* source_;
+        uint8_t* target_;
+        int stages_left_;
+    };
+
+    // A warp's weights for one round. Each tile is replaced by the next round's once it is
+    // unpacked.
+    class Weights {
+      public:
+        DEVICE Weights(const ProductParams& p, const Work& work, uint32_t warp)
+            : layout_(p.layout),
+              policy_(p.read_once),
+              end_(min(work.end_stage(p) * kStageTiles, p.layout.col_tiles)) {
+#pragma unroll
+            for (int i = 0; i < kWarpTiles; ++i) {
+                // A row tile past the last repeats it, and is not stored.
+                const uint32_t row_tile = work.row_block * kRowTiles + warp * kWarpTiles + i;
+                sources_[i] = {p.layout, work.weights, min(row_tile, row_tiles(p.layout) - 1),
+                               2 * quad_id()};
+            }
+#pragma unroll
+            for (int place = 0; place < kRoundTiles; ++place) {
+                load(place, work.first_stage(p) * kStageTiles + place);
+            }
+        }
+
+        DEVICE void load(int place, uint32_t tile) {
+#pragma unroll
+            for (int i = 0; i < kWarpTiles; ++i) {
+                tiles[place][i] = sources_[i].load(layout_, tile, tile < end_, policy_);
+            }
+        }
+
+        Tile<Format, 2> tiles[kRoundTiles][kWarpTiles];
+
+      private:
+        const Layout& layout_;
+        const CachePolicy policy_;
         const uint32_t end_;
-        PieceFeed<Block::kGroupBytes, kGroupStageBytes, kGroupThreads> group_;
-        PieceFeed<Block::kCodeBytes, Block::kCodeBytes, kLanes> codes_[MMA_WARP_TILES];
+        TileSource<Format, 2> sources_[kWarpTiles];
     };
 
-    // A warp's operands for one tile of columns.
+    // Multiplies the round's `place`th tile, which is number `tile` of the row.
     template <int Groups>
-    struct Operands {
-        Codes<Format::kBits> codes[MMA_WARP_TILES];
-        float2 scales[MMA_WARP_TILES][Format::kTileScales];
-        uint4 limbs[Groups][Limbs];
-
-        DEVICE void read(const ProductParams& p, uint32_t stage, int tile, const uint8_t* base,
-                         uint32_t warp) {
+    static DEVICE void multiply(Weights& weights, int place, uint32_t tile, const uint8_t* round,
+                                Accumulator<Format, Planes> (&sums)[kWarpTiles][Groups]) {
+        decltype(Engine::template operands<Format>(weights.tiles[0][0].codes)) a[kWarpTiles];
+        RowFactors<Format> factors[kWarpTiles];
 #pragma unroll
-            for (int i = 0; i < MMA_WARP_TILES; ++i) {
-                const uint32_t index = warp * MMA_WARP_TILES + i;
-                codes[i] = Block::read_codes(base, index, tile);
+        for (int i = 0; i < kWarpTiles; ++i) {
+            a[i] = Engine::template operands<Format>(weights.tiles[place][i].codes);
+            factors[i] = weights.tiles[place][i].factors();
+        }
+        weights.load(place, tile + kRoundTiles);
 #pragma unroll
-                for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
-                    const uint32_t stage_part = tile * Format::kTileScales + part;
-                    scales[i][part] = Block::read_scales(p, base, stage, index, stage_part);
-                }
+        for (int group = 0; group < Groups; ++group) {
+            const uint8_t* planes = round + place / kStageTiles * kStageBytes + group * kGroupBytes;
+            uint4 b[Planes];
+#pragma unroll
+            for (int plane = 0; plane < Planes; ++plane) {
+                b[plane] =
+                    load_limb_fragments(planes + plane * kLimbPlaneBytes, place % kStageTiles);
             }
 #pragma unroll
-            for (int plane = 0; plane < Groups * Limbs; ++plane) {
-                limbs[plane / Limbs][plane % Limbs] =
-                    load_limb_fragments(base + plane * kLimbPlaneBytes, tile);
+            for (int i = 0; i < kWarpTiles; ++i) {
+                sums[i][group].template add_tile<Engine>(a[i], b, factors[i]);
             }
         }
-
-        DEVICE void multiply(Accumulator<Format, Limbs> (&sums)[MMA_WARP_TILES][Groups]) const {
-#pragma unroll
-            for (int i = 0; i < MMA_WARP_TILES; ++i) {
-                const Fragments a = Engine::operands(codes[i]);
-#pragma unroll
-                for (int group = 0; group < Groups; ++group) {
-                    sums[i][group].template add_tile<Engine>(a, limbs[group], scales[i]);
-                }
-            }
-        }
-    };
+    }
 
     // Computes the block's first `Groups` token groups.
     template <int Groups>
     static DEVICE void compute(const ProductParams& p, const Work& work, uint8_t* shared,
                                uint32_t warp) {
-        const uint32_t first = work.first_stage(p);
         const uint32_t end = work.end_stage(p);
-        const auto base = [&](uint32_t stage) { return shared + stage % kStages * Block::kBytes; };
-        Feed feed(p, work, warp);
-        for (uint32_t stage = first; stage < first + kStages; ++stage) {
-            feed.request_next(base(stage));
+        Weights weights(p, work, warp);
+        Feed feed(p, work, shared);
+        await_earlier_kernels();
+        for (uint32_t slot = 0; slot < kRounds - 1; ++slot) {
+            feed.request_into(slot);
         }
-        Accumulator<Format, Limbs> sums[MMA_WARP_TILES][Groups];
-        uint32_t segment_end = first + p.segment_stages;
-        static_assert(kStageTiles == 2);
-        Operands<Groups> tiles[kStageTiles];
-        await_copies<kStages - 1>();
-        __syncthreads();
-        tiles[0].read(p, first, 0, base(first), warp);
-        tiles[1].read(p, first, 1, base(first), warp);
-        tiles[0].multiply(sums);
-        // The barrier opens the loop, or the compiler would move the MMAs after it in front of it.
-        for (uint32_t stage = first + 1; stage < end; ++stage) {
-            await_copies<kStages - 2>();
+        Accumulator<Format, Planes> sums[kWarpTiles][Groups];
+        uint32_t segment_end = work.first_stage(p) + p.segment_stages;
+        uint32_t slot = 0;
+        uint32_t drained = kRounds - 1;
+        for (uint32_t first = work.first_stage(p); first < end; first += kRoundStages) {
+            await_copies<kRounds - 2>();
             __syncthreads();
-            tiles[0].read(p, stage, 0, base(stage), warp);
-            feed.request_next(base(stage - 1));
-            tiles[1].multiply(sums);
-            if (Format::kGrouped && stage == segment_end) {
-                segment_end += p.segment_stages;
 #pragma unroll
-                for (int i = 0; i < MMA_WARP_TILES * Groups; ++i) {
-                    sums[i / Groups][i % Groups].next_segment();
+            for (int place = 0; place < kRoundTiles; ++place) {
+                // A stage past the end has zero weights and scales, so it adds nothing.
+                const uint32_t stage = first + place / kStageTiles;
+                if (Format::kGrouped && place % kStageTiles == 0 && stage == segment_end &&
+                    stage < end) {
+                    segment_end += p.segment_stages;
+#pragma unroll
+                    for (int i = 0; i < kWarpTiles * Groups; ++i) {
+                        sums[i / Groups][i % Groups].next_segment();
+                    }
+                }
+                multiply(weights, place, first * kStageTiles + place, shared + slot * kRoundBytes,
+                         sums);
+                if (place == 0) {
+                    feed.request_into(drained);
                 }
             }
-            tiles[1].read(p, stage, 1, base(stage), warp);
-            tiles[0].multiply(sums);
+            drained = slot;
+            slot = slot + 1 == kRounds ? 0 : slot + 1;
         }
-        tiles[1].multiply(sums);
 #pragma unroll
-        for (int i = 0; i < MMA_WARP_TILES; ++i) {
-            finish_row_tile<Format, kRowTiles, kGroups>(p, work, warp * MMA_WARP_TILES + i,
-                                                        sums[i]);
+        for (int i = 0; i < kWarpTiles; ++i) {
+            finish_row_tile<Format, kRowTiles, kGroups>(p, work, warp * kWarpTiles + i, sums[i]);
         }
     }
 
     static DEVICE void run(const ProductParams& p) {
+        static_assert(!Format::kHalves || kRoundStages == 1, "a stale stage could read as NaN");
         extern __shared__ __align__(128) uint8_t mma_shared[];
         let_next_kernel_start();
+        Format::load_tables(p.tables);
         const Work work(p, blockIdx.x, MMA_BLOCK_TOKENS, p.splits);
         const uint32_t warp = warp_id();
-        await_earlier_kernels();
         if (work.groups() <= kGroups / 2) {
             compute<kGroups / 2>(p, work, mma_shared, warp);
         } else {

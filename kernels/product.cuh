@@ -4,12 +4,11 @@
 // - With one scale per row, the sum is an exact integer and is rounded once.
 // - With grouped scales, each 32 or 64 columns are summed exactly and then added in f32, in column
 //   order within a segment. Segments are added in order too, and depend only on the row's length.
+// - FP8 is grouped in the same way. Its 64 columns are one fixed chain of f16 MMAs.
 #pragma once
 
 #include "activations.cuh"
-
-constexpr int kTopLimbWeight = 65536;
-constexpr float kTopLimbUnit = 1.0f / kTopLimbWeight;
+#include "formats.cuh"
 
 // One block's share of a launch. Token blocks vary fastest, so that blocks which run at the same
 // time read the same weights and meet in L2.
@@ -83,6 +82,11 @@ struct Total<true> {
 // Adds the exact sums of one scaled run of columns. `lower` joins the middle and the low limb.
 DEVICE float add_group(float sum, int top, int lower, float scale) {
     return fmaf(fmaf(static_cast<float>(lower), kTopLimbUnit, static_cast<float>(top)), scale, sum);
+}
+
+// The same for the sums of an activation's high and low halves.
+DEVICE float add_group(float sum, float high, float low, float scale) {
+    return fmaf(high + low, scale, sum);
 }
 
 // The peak comes last, since it alone may lie near either end of the f32 range.

@@ -7,7 +7,8 @@
 //
 // The eight columns of an MMA hold two tokens as (middle, low, top, top) limbs, so one load through
 // L1 brings all that a tile needs for the pair. Neighbouring lanes then hold the lower and the top
-// sums of the same two rows, and trade so that each finishes one row.
+// sums of the same two rows, and trade so that each finishes one row. For FP8 the columns are
+// (high, low, high, low) halves, and each lane has both sums of its row already.
 //
 // The first weights are requested before the activations exist, so the memory bus stays busy while
 // the previous kernel finishes.
@@ -39,16 +40,17 @@ template <class Format, int Pairs, class Engine>
 class SegmentStream {
     // The tiles that a warp loads together. More would cost registers, and so resident warps.
     static constexpr int kTiles = Format::kBits == 2 && Pairs == 1 ? 8 : 4;
+    static constexpr int kStageBytes = Format::kPlanes * kLimbPlaneBytes;
     static_assert(kTiles <= READ_AHEAD_STAGES * kStageTiles);
     // Exact sums move to 64 bits this often, which lets a row have any length.
     static constexpr uint32_t kFlushTiles = 1024;
+    using Factors = typename Tile<Format, 1>::Factors;
 
   public:
     DEVICE SegmentStream(const ProductParams& p, const Work& work, uint32_t row_tile, uint32_t end)
         : p_(p),
           work_(work),
-          weights_(row_tile_codes(p.layout, work.weights, row_tile)),
-          scale_table_(row_tile_scales(p.layout, work.weights, row_tile) + lane_row()),
+          source_(p.layout, work.weights, row_tile, lane_row()),
           policy_(p.read_once),
           end_(end) {}
 
@@ -57,7 +59,7 @@ class SegmentStream {
         load_weights(first);
         if (first + kTiles < end_) {
             const uint32_t remaining = (end_ - first - kTiles) * Format::kTileBytes;
-            prefetch_to_l2(tile_address(first + kTiles), min(remaining, p_.prefetch_bytes),
+            prefetch_to_l2(source_.address(first + kTiles), min(remaining, p_.prefetch_bytes),
                            policy_);
         }
 #pragma unroll
@@ -66,7 +68,7 @@ class SegmentStream {
         }
         await_earlier_kernels();
         for (uint32_t tile = first;;) {
-            multiply();
+            multiply(tile);
             tile += kTiles;
             if (tile >= end_ || (!Format::kGrouped && (tile - first) % kFlushTiles == 0)) {
                 flush(partials);
@@ -79,43 +81,34 @@ class SegmentStream {
     }
 
   private:
-    DEVICE const uint8_t* tile_address(uint32_t tile) const {
-        return weights_ + uint64_t{tile} * Format::kTileBytes;
-    }
-
     // Tiles past the segment's end are zeros.
     DEVICE void load_weights(uint32_t first) {
-        const uint8_t* source = tile_address(first);
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
-            codes_[i] = {};
-            if (first + i < end_) {
-                codes_[i] = codes_[i].from_global(source + i * Format::kTileBytes, policy_);
-            }
-#pragma unroll
-            for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
-                const uint32_t col = (first + i) * TILE_COLS + part * kStepCols;
-                const uint32_t group = min(col >> p_.layout.group_shift, p_.layout.groups - 1);
-                scales_[i][part] = __ldg(scale_table_ + uint64_t{group} * TILE_ROWS);
-            }
+            tiles_[i] = source_.load(p_.layout, first + i, first + i < end_, policy_);
         }
     }
 
     // Loads have no conditions, so that they can all be issued together. Those past the segment's
     // end stay within scratch and meet zero weights.
-    DEVICE void multiply() {
+    DEVICE void multiply(uint32_t first) {
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
-            const Fragments a = Engine::operands(codes_[i]);
-            const int offset = i / kStageTiles * kGroupStageBytes + i % kStageTiles * TILE_COLS;
+            const auto a = Engine::template operands<Format>(tiles_[i].codes);
+            const Factors factors = tiles_[i].factors(holds_top());
+            const int offset = i / kStageTiles * kStageBytes + i % kStageTiles * TILE_COLS;
 #pragma unroll
             for (int pair = 0; pair < Pairs; ++pair) {
-                add_tile(pair, a, *as<uint4>(lines_[pair] + offset), scales_[i]);
+                if constexpr (Format::kHalves) {
+                    add_halves(pair, a, lines_[pair] + offset, factors, first + i < end_);
+                } else {
+                    add_limbs(pair, a, *as<uint4>(lines_[pair] + offset), factors);
+                }
             }
         }
 #pragma unroll
         for (int pair = 0; pair < Pairs; ++pair) {
-            lines_[pair] += kTiles / kStageTiles * kGroupStageBytes;
+            lines_[pair] += kTiles / kStageTiles * kStageBytes;
         }
     }
 
@@ -124,11 +117,13 @@ class SegmentStream {
         const uint32_t token = min(2 * pair + quad_id() / 4, work_.tokens - 1);
         const uint32_t column = quad_id() % 4;
         const uint32_t limb = column < 2 ? column + 1 : 0;
-        return group_stage_offset(work_.first_group(), stage, p_.stages) + limb * kLimbPlaneBytes +
-               (work_.first_slot % GROUP_TOKENS + token) * STAGE_COLS + quad_lane() * sizeof(uint4);
+        const uint32_t plane = Format::kHalves ? column % 2 * 2 : limb;
+        return group_stage_offset(work_.first_group(), stage, p_.stages, Format::kPlanes) +
+               plane * kLimbPlaneBytes + (work_.first_slot % GROUP_TOKENS + token) * STAGE_COLS +
+               quad_lane() * sizeof(uint4);
     }
 
-    DEVICE void add_tile(int pair, const Fragments& a, uint4 b, const float* scales) {
+    DEVICE void add_limbs(int pair, const Fragments& a, uint4 b, const Factors& factors) {
 #pragma unroll
         for (int part = 0; part < Format::kTileScales; ++part) {
             int fresh[4] = {};
@@ -139,9 +134,22 @@ class SegmentStream {
             }
             if constexpr (Format::kGrouped) {
                 const RowSums<int> sums(c);
-                scaled_[pair] = add_group(scaled_[pair], sums.top, sums.lower, scales[part]);
+                scaled_[pair] = add_group(scaled_[pair], sums.top, sums.lower, factors.of[part][0]);
             }
         }
+    }
+
+    // What lies past the segment's end could read as NaN, which zero weights would not stop.
+    template <class Operands>
+    DEVICE void add_halves(int pair, const Operands& a, const uint8_t* line, const Factors& factors,
+                           bool present) {
+        const uint4 b[2] = {*as<uint4>(line), *as<uint4>(line + kLimbPlaneBytes)};
+        float c[4] = {};
+        Engine::multiply(c, a, b);
+        const float high = holds_top() ? c[2] : c[0];
+        const float low = holds_top() ? c[3] : c[1];
+        scaled_[pair] =
+            present ? add_group(scaled_[pair], high, low, factors.of[0][0]) : scaled_[pair];
     }
 
     DEVICE void flush(uint64_t* partials) {
@@ -159,14 +167,12 @@ class SegmentStream {
 
     const ProductParams& p_;
     const Work& work_;
-    const uint8_t* weights_;
-    const float* scale_table_;
+    const TileSource<Format, 1> source_;
     const CachePolicy policy_;
     const uint32_t end_;
 
     const uint8_t* lines_[Pairs];
-    Codes<Format::kBits> codes_[kTiles];
-    float scales_[kTiles][Format::kTileScales];
+    Tile<Format, 1> tiles_[kTiles];
     int exact_[Pairs][4] = {};
     float scaled_[Pairs] = {};
 };
@@ -176,6 +182,7 @@ DEVICE void stream_product(const ProductParams& p) {
     constexpr int kPairs = Tokens / 2;
     __shared__ uint64_t partials[STREAM_WARPS][kLanes][kPairs];
     let_next_kernel_start();
+    Format::load_tables(p.tables);
     const Work work(p, blockIdx.x, Tokens, 1);
     const uint32_t warp = warp_id();
     const uint32_t segment = warp & ((1 << p.segment_shift) - 1);

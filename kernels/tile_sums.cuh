@@ -9,6 +9,10 @@
 
 constexpr int kLaneOutputs = 4;
 
+// The grouped scales of a tile for a lane's two rows.
+template <class Format>
+using RowFactors = typename Tile<Format, 2>::Factors;
+
 template <int Limbs>
 struct LimbSums {
     int limb[Limbs][kLaneOutputs] = {};
@@ -23,7 +27,7 @@ struct Accumulator;
 template <class Format, int Limbs>
 struct Accumulator<Format, Limbs, false> : LimbSums<Limbs> {
     template <class Engine>
-    DEVICE void add_tile(const Fragments& a, const uint4 (&b)[Limbs], const float2*) {
+    DEVICE void add_tile(const Fragments& a, const uint4 (&b)[Limbs], const RowFactors<Format>&) {
 #pragma unroll
         for (int step = 0; step < kTileSteps; ++step) {
 #pragma unroll
@@ -47,17 +51,32 @@ struct Accumulator<Format, Limbs, true> {
     float segment[kLaneOutputs] = {};
 
     // `scales` are those of the lane's two rows.
-    DEVICE void add_scaled(const LimbSums<Limbs>& sums, float2 scales) {
+    DEVICE void add_scaled(const LimbSums<Limbs>& sums, const float (&scales)[2]) {
 #pragma unroll
         for (int output = 0; output < kLaneOutputs; ++output) {
             const int lower = sums.at(1, output) * 256 + sums.at(2, output);
-            const float scale = output < 2 ? scales.x : scales.y;
-            segment[output] = add_group(segment[output], sums.at(0, output), lower, scale);
+            segment[output] =
+                add_group(segment[output], sums.at(0, output), lower, scales[output / 2]);
         }
     }
 
     template <class Engine>
-    DEVICE void add_tile(const Fragments& a, const uint4 (&b)[Limbs], const float2* scales) {
+    DEVICE void add_tile(const typename Engine::Operands& a, const uint4 (&b)[HALF_PLANES],
+                         const RowFactors<Format>& factors) {
+        float high[kLaneOutputs] = {};
+        float low[kLaneOutputs] = {};
+        Engine::multiply(high, a, b);
+        Engine::multiply(low, a, b + 2);
+#pragma unroll
+        for (int output = 0; output < kLaneOutputs; ++output) {
+            segment[output] =
+                add_group(segment[output], high[output], low[output], factors.of[0][0]);
+        }
+    }
+
+    template <class Engine>
+    DEVICE void add_tile(const Fragments& a, const uint4 (&b)[Limbs],
+                         const RowFactors<Format>& factors) {
 #pragma unroll
         for (int part = 0; part < Format::kTileScales; ++part) {
             LimbSums<Limbs> sums;
@@ -68,7 +87,7 @@ struct Accumulator<Format, Limbs, true> {
                     Engine::multiply(sums.limb[index], a, part + step, b[index]);
                 }
             }
-            add_scaled(sums, scales[part]);
+            add_scaled(sums, factors.of[part]);
         }
     }
 

@@ -11,6 +11,7 @@
 
 #include "hopper.cuh"
 #include "tiled_product.cuh"
+#include "wgmma_stage.cuh"
 
 template <class Format, int Limbs>
 struct WgmmaProduct {
@@ -80,7 +81,7 @@ struct WgmmaProduct {
         Fragments a[kStageTiles];
 #pragma unroll
         for (int tile = 0; tile < kStageTiles; ++tile) {
-            a[tile] = unpack(Block::read_codes(base, warp, tile));
+            a[tile] = Format::unpack(Block::read_codes(base, warp, tile));
             pin(a[tile]);
         }
         const uint64_t planes = describe_planes(base);
@@ -106,14 +107,16 @@ struct WgmmaProduct {
                                         Accumulator<Format, Limbs> (&sums)[Groups]) {
         const uint64_t planes = describe_planes(base);
         Fragments a;
+        RowFactors<Format> factors;
 #pragma unroll
         for (int part = 0; part < Block::kScales; ++part) {
             const int first_step = part * Format::kScaledSteps;
             if (first_step % kTileSteps == 0) {
-                a = unpack(Block::read_codes(base, warp, first_step / kTileSteps));
+                const auto tile = Block::read_tile(p, base, stage, warp, first_step / kTileSteps);
+                a = Format::unpack(tile.codes);
+                factors = tile.factors();
                 pin(a);
             }
-            const float2 scales = Block::read_scales(p, base, stage, warp, part);
 #pragma unroll
             for (int group = 0; group < Groups; group += kWgmmaGroups) {
                 wgmma_begin();
@@ -126,7 +129,7 @@ struct WgmmaProduct {
 #pragma unroll
                 for (int i = 0; i < kWgmmaGroups; ++i) {
                     pin(exact[i]);
-                    sums[group + i].add_scaled(exact[i], scales);
+                    sums[group + i].add_scaled(exact[i], factors.of[part % Format::kTileScales]);
                 }
             }
         }
@@ -176,6 +179,7 @@ struct WgmmaProduct {
         extern __shared__ uint8_t wgmma_shared[];
         __shared__ Barriers barriers;
         let_next_kernel_start();
+        Format::load_tables(p.tables);
         if (threadIdx.x < kStages) {
             barriers.filled[threadIdx.x].init(kFeeders);
             barriers.drained[threadIdx.x].init(WGMMA_WARPS * kLanes);

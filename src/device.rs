@@ -7,6 +7,8 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use crate::backend::{Address, Backend, Ceilings, DeviceInfo, MemInfo};
 use crate::error::{Result, ensure};
 use crate::operand::DeviceSpan;
+use crate::ops::in_flight::InFlight;
+use crate::tables::Table;
 
 /// The live tensors of a device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,6 +30,8 @@ struct Shared {
     state: Mutex<State>,
     /// Apart from `state`, so that a query does not wait for a long call.
     stats: Mutex<TensorStats>,
+    /// Locked before `state`.
+    in_flight: Mutex<InFlight>,
 }
 
 /// A shared handle to a device. Calls from any thread take effect in the order that they lock it.
@@ -49,6 +53,7 @@ impl Device {
             info: backend.info(),
             state: Mutex::new(State { backend, open: true }),
             stats: Mutex::default(),
+            in_flight: Mutex::default(),
         }))
     }
 
@@ -97,6 +102,35 @@ impl Device {
     /// Waits for all work on the device.
     pub fn sync(&self) -> Result<()> {
         self.lock()?.sync()
+    }
+
+    /// Sets the table of an encoding, which is refused until then.
+    pub fn set_table(&self, table: Table) -> Result<()> {
+        let mut backend = self.lock()?;
+        let tables = backend.tables().with(table);
+        backend.set_tables(tables)
+    }
+
+    /// Locks the device, once it is known to reach these named arrays.
+    pub(crate) fn lock_for(&self, arrays: &[(&str, DeviceSpan)]) -> Result<BackendGuard<'_>> {
+        let mut backend = self.lock()?;
+        for (name, span) in arrays {
+            span.check_words(name, &mut *backend)?;
+        }
+        Ok(backend)
+    }
+
+    /// Locks this device and a different one.
+    pub(crate) fn lock_with<'a>(&'a self, other: &'a Self) -> Result<[BackendGuard<'a>; 2]> {
+        if self.lock_order() < other.lock_order() {
+            return Ok([self.lock()?, other.lock()?]);
+        }
+        let first = other.lock()?;
+        Ok([self.lock()?, first])
+    }
+
+    pub(crate) fn in_flight(&self) -> MutexGuard<'_, InFlight> {
+        self.0.in_flight.lock()
     }
 
     fn lock_for_copy(
@@ -156,6 +190,11 @@ impl DeviceBuffer {
         self.address.0
     }
 
+    /// The size in bytes.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// The whole buffer.
     pub fn span(&self) -> DeviceSpan<'_> {
         // SAFETY: the borrow keeps the memory allocated, and freeing it waits for queued work.
@@ -166,5 +205,24 @@ impl DeviceBuffer {
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         self.device.lock_to_free().free(self.address);
+    }
+}
+
+/// Memory that only this library uses, freed on drop. Drop it with its device unlocked.
+pub(crate) struct PackedMemory {
+    pub device: Device,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl PackedMemory {
+    pub fn new(device: &Device, backend: &mut dyn Backend, bytes: usize) -> Result<Self> {
+        Ok(Self { address: backend.alloc_packed(bytes)?, device: device.clone(), bytes })
+    }
+}
+
+impl Drop for PackedMemory {
+    fn drop(&mut self) {
+        self.device.lock_to_free().free_packed(self.address, self.bytes);
     }
 }

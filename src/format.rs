@@ -1,10 +1,18 @@
-//! Weight formats as callers pack them: sizes and decoding.
+//! Weight formats as callers pack them: their names and sizes.
 
 use std::fmt;
 
 use crate::error::{Error, Result, checked_size, ensure};
 
-/// How a matrix's weights are encoded. Each row starts on a fresh byte, and low bits come first.
+/// Columns in an E8 block, and its bytes.
+pub(crate) const E8_BLOCK_COLS: usize = 256;
+pub(crate) const E8_BLOCK_BYTES: usize = 98;
+/// Columns that share an MXFP4 exponent.
+pub(crate) const MXFP4_GROUP: usize = 32;
+/// Rows, and columns, that share an FP8 scale.
+pub(crate) const FP8_BLOCK: usize = 128;
+
+/// Weights that are plain numbers. Each row starts on a fresh byte, and low bits come first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     /// Plain floats, without scales.
@@ -59,10 +67,53 @@ impl fmt::Display for Format {
     }
 }
 
-/// A matrix's format and shape, checked so that none of its sizes overflows.
+/// How a matrix's weights are stored. `docs/formats.md` gives the bytes of each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Encoding {
+    /// Floats or integers.
+    Plain(Format),
+    /// Indices into [`Table::E8Grid`](crate::Table), in blocks of 256 that hold their own scales.
+    E8,
+    /// Four-bit floats, times a power of two for every 32 columns. A scale is one byte.
+    Mxfp4,
+    /// Indices into [`Table::Fp8Values`](crate::Table), times a scale for every 128 x 128 weights.
+    Fp8,
+}
+
+impl Encoding {
+    /// The encoding with the C ABI's number `code`. `group` is looked at only for code 4.
+    pub fn from_code(code: i32, group: i32) -> Result<Self> {
+        match code {
+            6 => Ok(Self::E8),
+            7 => Ok(Self::Mxfp4),
+            8 => Ok(Self::Fp8),
+            _ => Format::from_code(code, group).map(Self::Plain),
+        }
+    }
+}
+
+impl From<Format> for Encoding {
+    fn from(format: Format) -> Self {
+        Self::Plain(format)
+    }
+}
+
+impl fmt::Display for Encoding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain(format) => format.fmt(f),
+            Self::E8 => f.write_str("e8"),
+            Self::Mxfp4 => f.write_str("mxfp4"),
+            Self::Fp8 => f.write_str("fp8"),
+        }
+    }
+}
+
+/// A matrix's encoding and shape, checked so that none of its sizes overflows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Spec {
-    format: Format,
+    encoding: Encoding,
     cols: usize,
     rows: usize,
 }
@@ -70,19 +121,32 @@ pub struct Spec {
 impl Spec {
     /// A matrix that maps `cols` inputs (the ABI's `I`) to `rows` outputs (`O`).
     pub fn new(format: Format, cols: usize, rows: usize) -> Result<Self> {
+        Self::encoded(format.into(), cols, rows)
+    }
+
+    /// [`Spec::new`] for any encoding.
+    pub fn encoded(encoding: Encoding, cols: usize, rows: usize) -> Result<Self> {
         let range = 1..=i32::MAX as usize;
         ensure!(
             range.contains(&cols) && range.contains(&rows),
             "I and O must be positive 32-bit integers, got I={cols} and O={rows}"
         );
-        ensure!(format != Format::Q4Grouped { group: 0 }, "the group size must be positive");
+        ensure!(
+            encoding != Format::Q4Grouped { group: 0 }.into(),
+            "the group size must be positive"
+        );
         checked_size("the tensor", &[cols, rows, size_of::<f32>()])?;
-        Ok(Self { format, cols, rows })
+        Ok(Self { encoding, cols, rows })
     }
 
-    /// The encoding of the weights.
+    /// How the weights are stored.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
+    }
+
+    /// The format of plain weights. The other encodings stand for floats, and give `F32`.
     pub fn format(&self) -> Format {
-        self.format
+        if let Encoding::Plain(format) = self.encoding { format } else { Format::F32 }
     }
 
     /// The length of an input row.
@@ -97,15 +161,22 @@ impl Spec {
 
     /// Bytes of one packed row.
     pub fn row_bytes(&self) -> usize {
-        (self.cols * self.format.bits()).div_ceil(8)
+        match self.encoding {
+            Encoding::Plain(format) => (self.cols * format.bits()).div_ceil(8),
+            Encoding::E8 => self.cols.div_ceil(E8_BLOCK_COLS) * E8_BLOCK_BYTES,
+            Encoding::Mxfp4 => self.cols.div_ceil(2),
+            Encoding::Fp8 => self.cols,
+        }
     }
 
-    /// Scales that belong to one row.
+    /// Scales, outside the packed row, that apply to it.
     pub fn scales_per_row(&self) -> usize {
-        match self.format {
-            Format::F32 => 0,
-            Format::Q4Grouped { group } => self.cols.div_ceil(group),
-            _ => 1,
+        match self.encoding {
+            Encoding::Plain(Format::F32) | Encoding::E8 => 0,
+            Encoding::Plain(Format::Q4Grouped { group }) => self.cols.div_ceil(group),
+            Encoding::Plain(_) => 1,
+            Encoding::Mxfp4 => self.cols.div_ceil(MXFP4_GROUP),
+            Encoding::Fp8 => self.cols.div_ceil(FP8_BLOCK),
         }
     }
 
@@ -116,7 +187,12 @@ impl Spec {
 
     /// Bytes of all scales.
     pub fn scale_bytes(&self) -> usize {
-        self.rows * self.scales_per_row() * size_of::<f32>()
+        self.scales_per_row()
+            * match self.encoding {
+                Encoding::Mxfp4 => self.rows,
+                Encoding::Fp8 => self.rows.div_ceil(FP8_BLOCK) * size_of::<f32>(),
+                _ => self.rows * size_of::<f32>(),
+            }
     }
 
     /// The logical size that statistics report, whatever the device really holds.
@@ -124,29 +200,21 @@ impl Spec {
         self.weight_bytes() + self.scale_bytes()
     }
 
-    /// The exact values of one row, given the whole matrix as the caller packs it.
-    pub(crate) fn decode_row(&self, weights: &[u8], scales: &[u8], row: usize) -> Vec<f64> {
-        let packed = &weights[row * self.row_bytes()..][..self.row_bytes()];
-        let scale = |group: usize| float_at(scales, row * self.scales_per_row() + group);
-        let bits = self.format.bits();
-        let offset_code = |col: usize| {
-            let field = packed[col * bits / 8] >> (col * bits % 8) & ((1 << bits) - 1);
-            f64::from(field) - f64::from(1 << (bits - 1))
-        };
-        (0..self.cols)
-            .map(|col| match self.format {
-                Format::F32 => float_at(packed, col),
-                Format::Q8 => f64::from(packed[col] as i8) * scale(0),
-                Format::Q4 | Format::Q2 => offset_code(col) * scale(0),
-                Format::Q4Grouped { group } => offset_code(col) * scale(col / group),
-            })
-            .collect()
+    /// Checks that the slices are a whole matrix.
+    pub(crate) fn check_data(&self, weights: &[u8], scales: &[u8]) -> Result<()> {
+        for (name, given, needed) in [
+            ("weights", weights.len(), self.weight_bytes()),
+            ("scales", scales.len(), self.scale_bytes()),
+        ] {
+            ensure!(given == needed, "{name} has {given} bytes, but {self} takes {needed}");
+        }
+        Ok(())
     }
 }
 
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} with I={} and O={}", self.format, self.cols, self.rows)
+        write!(f, "{} with I={} and O={}", self.encoding, self.cols, self.rows)
     }
 }
 
@@ -158,27 +226,6 @@ pub(crate) fn float_at(bytes: &[u8], index: usize) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn decoded(format: Format, cols: usize, weights: &[u8], scales: &[f32]) -> (Vec<f64>, usize) {
-        let spec = Spec::new(format, cols, 1).unwrap();
-        (spec.decode_row(weights, bytemuck::cast_slice(scales), 0), spec.bytes())
-    }
-
-    #[test]
-    fn each_format_decodes_low_bits_first() {
-        let floats = bytemuck::cast_slice(&[0.5f32, -1.0, 2.0]);
-        assert_eq!(decoded(Format::F32, 3, floats, &[]), (vec![0.5, -1.0, 2.0], 12));
-        assert_eq!(decoded(Format::Q8, 3, &[1, 0x80, 0x7f], &[0.5]), (vec![0.5, -64.0, 63.5], 7));
-        assert_eq!(decoded(Format::Q4, 3, &[0x70, 0x0f], &[0.5]), (vec![-4.0, -0.5, 3.5], 6));
-        assert_eq!(
-            decoded(Format::Q2, 5, &[0xe4, 0x03], &[0.5]),
-            (vec![-1.0, -0.5, 0.0, 0.5, 0.5], 6)
-        );
-        assert_eq!(
-            decoded(Format::Q4Grouped { group: 2 }, 5, &[0xa9, 0xcb, 0], &[1.0, 0.5, 0.25]),
-            (vec![1.0, 2.0, 1.5, 2.0, -2.0], 15)
-        );
-    }
 
     #[test]
     fn the_group_size_matters_only_to_format_four() {

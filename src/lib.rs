@@ -25,19 +25,31 @@ mod operand;
 mod ops;
 mod runtime;
 mod settings;
+mod tables;
 mod tensor;
 
+pub use backend::arrays::Gate;
 pub use backend::{AttentionShape, Ceilings, DeviceInfo, MemInfo};
 pub use device::{Device, DeviceBuffer, TensorStats};
 pub use error::{Error, ErrorKind, Result};
-pub use format::{Format, Spec};
-pub use operand::{DeviceSpan, Input, Output};
-pub use ops::attention::{Cache, attention};
-pub use ops::experts::{Expert, GroupStats, expert_group, expert_mlp, group_stats};
+pub use format::{Encoding, Format, Spec};
+pub use operand::{DeviceRows, DeviceSpan, Input, Output};
+pub use ops::attention::{Cache, Sequence, attention, attention_project, attention_ragged};
+pub use ops::copies::{copy_rows, peer_copy};
+pub use ops::delta::{DeltaLayer, DeltaProjections, DeltaShape};
+pub use ops::elementwise::{add, rows_add, silu_mul};
+pub use ops::experts::{Expert, expert_group, expert_group_pinned, expert_mlp};
+pub use ops::group_stats::{GroupStats, device_group_stats, group_stats};
+pub use ops::in_flight::{expert_group_issue, expert_group_take, resident_issue, resident_take};
 pub use ops::matmul::matmul;
 pub use ops::moe::{Routing, moe};
+pub use ops::norm::rmsnorm;
+pub use ops::rope::{TokenPositions, rope};
+pub use ops::router::{Route, RouterRule, route};
+pub use ops::streamed::{CappedExpert, HostMxfp4, expert_mxfp4, matmul_mxfp4};
 pub use runtime::{MAX_DEVICES, Runtime};
 pub use settings::{BackendKind, Config, Int4Mma, Setting, Tier};
+pub use tables::{Table, e4m3_value};
 pub use tensor::Tensor;
 
 /// Property tests run the same cases every time, and leave no files.

@@ -15,6 +15,8 @@ pub(crate) enum Level {
     Refusal = 3,
 }
 
+const PREFIX: &str = "[CUDA] ";
+
 pub(crate) type Sink = Arc<dyn Fn(Level, &str) + Send + Sync>;
 
 static SINK: RwLock<Option<Sink>> = RwLock::new(None);
@@ -25,12 +27,24 @@ pub(crate) fn set_sink(sink: Option<Sink>) {
 
 /// Call this with no lock held: the sink may call back into the library.
 pub(crate) fn emit(level: Level, message: &str) {
-    let line = format!("[CUDA] {message}");
+    deliver(level, message, || Some(level) <= settings::log_level());
+}
+
+/// [`emit`] for what the user asked for by another setting, which the log level does not hide.
+pub(crate) fn report(message: &str) {
+    deliver(Level::Info, message, || true);
+}
+
+fn deliver(level: Level, message: &str, reaches_stderr: impl FnOnce() -> bool) {
     let sink = SINK.read().clone();
     if let Some(sink) = sink {
-        sink(level, &line);
-    } else if Some(level) <= settings::log_level() {
-        // A full or closed stderr must not fail the call, and `eprintln!` would panic on it.
-        let _ = std::io::stderr().write_all((line + "\n").as_bytes());
+        sink(level, &format!("{PREFIX}{message}"));
+    } else if reaches_stderr() {
+        to_stderr(message);
     }
+}
+
+pub(crate) fn to_stderr(message: &str) {
+    // A full or closed stderr must not fail the call, and `eprintln!` would panic on it.
+    let _ = std::io::stderr().write_all(format!("{PREFIX}{message}\n").as_bytes());
 }

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use crate::backend::arrays::Strided;
 use crate::backend::{Address, Backend};
 use crate::error::{Result, checked_size, ensure};
 
@@ -26,12 +27,104 @@ impl DeviceSpan<'_> {
     /// Refuses memory that the device cannot reach, which would otherwise kill its context.
     pub(crate) fn check(&self, name: &str, backend: &mut dyn Backend) -> Result<()> {
         ensure!(
-            backend.can_reach(self.address, self.bytes)?,
+            backend.reach(self.address)?.is_some_and(|reach| self.bytes <= reach),
             "{name} ({} bytes at {:#x}) is not within an allocation of this device",
             self.bytes,
             self.address.0
         );
         Ok(())
+    }
+
+    /// [`Self::check`] for an array of floats or 32-bit integers.
+    pub(crate) fn check_words(&self, name: &str, backend: &mut dyn Backend) -> Result<()> {
+        ensure!(self.address.0.is_multiple_of(4), "{name} is not aligned to 4 bytes");
+        self.check(name, backend)
+    }
+
+    /// Checks that this is exactly `rows` rows of `width` floats.
+    pub(crate) fn check_shape(&self, name: &str, rows: usize, width: usize) -> Result<()> {
+        Input::Device(*self).check_shape(name, rows, width)
+    }
+
+    /// The number of floats, which must be whole and positive.
+    pub(crate) fn floats(&self, name: &str) -> Result<usize> {
+        ensure!(
+            self.bytes > 0 && self.bytes.is_multiple_of(size_of::<f32>()),
+            "{name} must hold at least one float, and only whole ones: it has {} bytes",
+            self.bytes
+        );
+        Ok(self.bytes / size_of::<f32>())
+    }
+
+    pub(crate) fn is_apart_from(&self, other: &Self) -> bool {
+        self.address + self.bytes <= other.address || other.address + other.bytes <= self.address
+    }
+
+    /// Refuses an input that this output overlaps, which kernels would race on.
+    pub(crate) fn check_apart_from(&self, name: &str, input: &Self) -> Result<()> {
+        ensure!(self.is_apart_from(input), "{name} and the output overlap on the device");
+        Ok(())
+    }
+
+    /// A part of this range.
+    pub fn slice(&self, bytes: std::ops::Range<usize>) -> Result<Self> {
+        ensure!(
+            bytes.start <= bytes.end && bytes.end <= self.bytes,
+            "bytes {bytes:?} are not within a span of {}",
+            self.bytes
+        );
+        Ok(Self { address: self.address + bytes.start, bytes: bytes.len(), owner: PhantomData })
+    }
+}
+
+/// Rows of floats on a device, which may have gaps between them.
+#[derive(Clone, Copy, Debug)]
+pub struct DeviceRows<'a> {
+    /// From the first row's start to the last one's end.
+    pub(crate) span: DeviceSpan<'a>,
+    pub(crate) rows: usize,
+    pub(crate) width: usize,
+    stride: usize,
+}
+
+impl<'a> DeviceRows<'a> {
+    /// `rows` rows of `width` floats from the start of `span` on, each `stride` after the last.
+    pub fn new(span: DeviceSpan<'a>, rows: usize, width: usize, stride: usize) -> Result<Self> {
+        let span = span.slice(0..Self::extent(rows, width, stride)?)?;
+        Ok(Self { span, rows, width, stride: if rows == 1 { width } else { stride } })
+    }
+
+    /// The bytes that such rows span.
+    pub(crate) fn extent(rows: usize, width: usize, stride: usize) -> Result<usize> {
+        ensure!(rows > 0 && width > 0, "there must be rows and columns, got {rows} x {width}");
+        ensure!(stride >= width, "a stride or pitch of {stride} is less than the width, {width}");
+        Ok(checked_size("the rows", &[rows, stride, size_of::<f32>()])?
+            - (stride - width) * size_of::<f32>())
+    }
+
+    pub(crate) fn strided(&self) -> Strided {
+        Strided { address: self.span.address, stride: self.stride }
+    }
+
+    /// Checks that this output has the shape of an input, and is either that input or clear of it.
+    pub(crate) fn check_maps_from(&self, name: &str, input: &Self) -> Result<()> {
+        ensure!(
+            (self.rows, self.width) == (input.rows, input.width),
+            "{name} is {} x {}, but the output is {} x {}",
+            input.rows,
+            input.width,
+            self.rows,
+            self.width
+        );
+        if self.stride == input.stride {
+            let distance = self.span.address.0.abs_diff(input.span.address.0) as usize;
+            let shift = distance / size_of::<f32>() % self.stride;
+            let in_the_gaps = self.width <= shift && shift + self.width <= self.stride;
+            if distance == 0 || in_the_gaps {
+                return Ok(());
+            }
+        }
+        self.span.check_apart_from(name, &input.span)
     }
 }
 
@@ -87,22 +180,20 @@ impl Input<'_> {
 
     /// Checks that the device can use this as floats.
     pub(crate) fn check_memory(&self, name: &str, backend: &mut dyn Backend) -> Result<()> {
-        let Self::Device(span) = self else {
-            return Ok(());
-        };
-        ensure!(span.address.0.is_multiple_of(4), "{name} is not aligned to 4 bytes");
-        span.check(name, backend)
+        match self {
+            Self::Host(_) => Ok(()),
+            Self::Device(span) => span.check_words(name, backend),
+        }
     }
 }
 
 impl Output<'_> {
-    /// Refuses a device output that overlaps an input, which kernels would race on.
+    /// [`DeviceSpan::check_apart_from`], if both are on the device.
     pub(crate) fn check_apart_from(&self, name: &str, input: &Input) -> Result<()> {
-        if let (Self::Device(y), Input::Device(x)) = (self, input) {
-            let apart = x.address + x.bytes <= y.address || y.address + y.bytes <= x.address;
-            ensure!(apart, "{name} and the output overlap on the device");
+        match (self, input) {
+            (Self::Device(output), Input::Device(input)) => output.check_apart_from(name, input),
+            _ => Ok(()),
         }
-        Ok(())
     }
 
     pub(crate) fn as_input(&self) -> Input<'_> {

@@ -34,10 +34,12 @@ pub enum Setting {
     Log,
     /// `COLI_GPU_FAIL_AFTER`
     FailAfter,
+    /// `COLI_CUDA_SUMMARY`
+    Summary,
 }
 
 /// In the order of the enum, which indexes it.
-const NAMES: [(Setting, &str); 11] = [
+const NAMES: [(Setting, &str); 12] = [
     (Setting::Backend, "COLI_CUDA_BACKEND"),
     (Setting::DeviceMap, "COLI_CUDA_DEVICE_MAP"),
     (Setting::Tier, "COLI_CUDA_TIER"),
@@ -49,6 +51,7 @@ const NAMES: [(Setting, &str); 11] = [
     (Setting::Profile, "COLI_CUDA_PROFILE"),
     (Setting::Log, "COLI_CUDA_LOG"),
     (Setting::FailAfter, "COLI_GPU_FAIL_AFTER"),
+    (Setting::Summary, "COLI_CUDA_SUMMARY"),
 ];
 
 static OVERRIDES: RwLock<[Option<String>; NAMES.len()]> =
@@ -101,7 +104,7 @@ impl Setting {
             Self::CopyThreads => parse_copy_threads(text).map(drop),
             Self::Limbs => self.choose(text, LIMBS).map(drop),
             Self::Log => self.choose(text, LOG_LEVELS).map(drop),
-            Self::TcInt4 | Self::TcMinRows | Self::Profile | Self::FailAfter => {
+            Self::TcInt4 | Self::TcMinRows | Self::Profile | Self::FailAfter | Self::Summary => {
                 ensure!(
                     text.parse::<i32>().is_ok(),
                     "{} must be an integer, got {text:?}",
@@ -254,6 +257,11 @@ pub(crate) fn int4_min_rows() -> Option<i64> {
 /// Whether expert groups time their phases.
 pub(crate) fn profiling() -> bool {
     Setting::Profile.is_on()
+}
+
+/// Whether calls are counted and timed.
+pub(crate) fn summary_wanted() -> bool {
+    Setting::Summary.is_on()
 }
 
 /// The most talkative level that reaches stderr.

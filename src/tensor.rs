@@ -1,57 +1,83 @@
 //! Resident weight matrices.
 
+use parking_lot::Mutex;
+
 use crate::backend::Weights;
-use crate::device::Device;
+use crate::device::{Device, PackedMemory};
 use crate::error::{Result, ensure};
-use crate::format::Spec;
+use crate::format::{Encoding, MXFP4_GROUP, Spec};
+use crate::ops::ragged_cache::RaggedCache;
 
 /// Device memory for a matrix that holds no weights yet, and is not counted yet.
 pub(crate) struct Reservation {
-    device: Device,
-    weights: Weights,
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        self.device.lock_to_free().free_weights(self.weights);
-    }
+    memory: PackedMemory,
+    spec: Spec,
 }
 
 impl Reservation {
     /// A step of its own, so that a size that cannot fit is refused before host data is touched.
     pub fn new(device: &Device, spec: Spec) -> Result<Self> {
-        let weights = device.lock()?.reserve_weights(spec)?;
-        Ok(Self { device: device.clone(), weights })
+        // Older engines probe for format 7 with a tiny matrix, and rely on the refusal.
+        ensure!(
+            spec.encoding() != Encoding::Mxfp4 || spec.cols() >= MXFP4_GROUP,
+            "a resident tensor of format 7 needs I of at least {MXFP4_GROUP}, got {}",
+            spec.cols()
+        );
+        let mut backend = device.lock()?;
+        backend.tables().check_set_for(spec.encoding())?;
+        let bytes = backend.resident_bytes(spec);
+        Ok(Self { memory: PackedMemory::new(device, &mut *backend, bytes)?, spec })
     }
 
-    /// The slices must have the lengths that the spec gives.
     pub fn fill(self, weights: &[u8], scales: &[u8]) -> Result<Tensor> {
-        let spec = self.weights.spec;
-        self.device.lock()?.write_weights(self.weights, weights, scales)?;
-        let mut stats = self.device.stats_mut();
+        self.write(weights, scales)?;
+        let mut stats = self.memory.device.stats_mut();
         stats.count += 1;
-        stats.bytes += spec.bytes();
+        stats.bytes += self.spec.bytes();
         drop(stats);
-        Ok(Tensor(self))
+        Ok(Tensor { place: self, ragged: Mutex::default() })
+    }
+
+    fn weights(&self) -> Weights {
+        Weights { spec: self.spec, address: self.memory.address }
+    }
+
+    fn write(&self, weights: &[u8], scales: &[u8]) -> Result<()> {
+        self.spec.check_data(weights, scales)?;
+        self.memory.device.lock()?.write_weights(self.weights(), weights, scales)
     }
 }
 
 /// A weight matrix on a device, freed on drop.
-pub struct Tensor(Reservation);
+pub struct Tensor {
+    place: Reservation,
+    /// Locked before the device.
+    pub(crate) ragged: Mutex<RaggedCache>,
+}
 
 impl Tensor {
     /// The format and shape.
     pub fn spec(&self) -> Spec {
-        self.0.weights.spec
+        self.place.spec
     }
 
     /// The device that holds the weights.
     pub fn device(&self) -> &Device {
-        &self.0.device
+        &self.place.memory.device
+    }
+
+    /// The device memory that the weights really take, padding included.
+    pub fn footprint(&self) -> usize {
+        self.device().info().footprint(self.place.memory.bytes)
+    }
+
+    /// Replaces the weights, after earlier work and before later work.
+    pub fn update(&self, weights: &[u8], scales: &[u8]) -> Result<()> {
+        self.place.write(weights, scales)
     }
 
     pub(crate) fn weights(&self) -> Weights {
-        self.0.weights
+        self.place.weights()
     }
 }
 
@@ -64,15 +90,14 @@ impl Drop for Tensor {
 }
 
 impl Device {
-    /// Copies a matrix, packed as its [`Format`](crate::Format) says, to the device.
+    /// Copies a matrix, packed as its [`Encoding`] says, to the device.
     pub fn upload(&self, spec: Spec, weights: &[u8], scales: &[f32]) -> Result<Tensor> {
-        let scales: &[u8] = bytemuck::cast_slice(scales);
-        for (name, given, needed) in [
-            ("weights", weights.len(), spec.weight_bytes()),
-            ("scales", scales.len(), spec.scale_bytes()),
-        ] {
-            ensure!(given == needed, "{name} has {given} bytes, but {spec} takes {needed}");
-        }
+        self.upload_bytes(spec, weights, bytemuck::cast_slice(scales))
+    }
+
+    /// [`Device::upload`] with the scales as bytes, which is what [`Encoding::Mxfp4`] has.
+    pub fn upload_bytes(&self, spec: Spec, weights: &[u8], scales: &[u8]) -> Result<Tensor> {
+        spec.check_data(weights, scales)?;
         Reservation::new(self, spec)?.fill(weights, scales)
     }
 }

@@ -2,22 +2,31 @@
 //!
 //! Calls take effect in call order, whether or not they wait. Arguments arrive validated.
 
+pub(crate) mod arrays;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 
 use std::ops::Add;
 
+use self::arrays::ArrayOp;
 use crate::error::Result;
 use crate::format::Spec;
 use crate::operand::Input;
 use crate::settings::Tier;
+use crate::tables::Tables;
 
 /// Host transfers that can be under way at once: one each copying in, computing and copying out.
 pub(crate) const LANES: usize = 3;
+/// A further lane, for the expert group that stays in flight while other calls use the rest.
+pub(crate) const ISSUE_LANE: usize = LANES;
 /// The input, and the output, that one lane holds without growing.
 pub(crate) const LANE_BYTES: usize = 16 << 20;
 /// What [`Backend::workspace`] holds without growing.
 pub(crate) const WORKSPACE_BYTES: usize = 160 << 20;
+/// What [`Backend::interim`] holds without growing.
+pub(crate) const INTERIM_BYTES: usize = 32 << 20;
+/// What packed memory is rounded to. It keeps every tile within whole cache lines.
+pub(crate) const PACKED_ALIGNMENT: usize = 256;
 /// Row numbers in one [`Products`] request stay below this, so that kernels take them as 16 bits.
 pub(crate) const MAX_REQUEST_ROWS: usize = 1 << 16;
 
@@ -39,6 +48,11 @@ impl Address {
         self + count * size_of::<f32>()
     }
 
+    /// `None` if `end` lies before this address.
+    pub fn bytes_until(self, end: Self) -> Option<usize> {
+        end.0.checked_sub(self.0).map(|bytes| bytes as usize)
+    }
+
     pub fn as_ptr<T>(self) -> *mut T {
         self.0 as *mut T
     }
@@ -58,6 +72,29 @@ pub struct DeviceInfo {
     pub multiprocessors: usize,
     /// The kernels in use; `None` on the CPU backend.
     pub tier: Option<Tier>,
+    /// Whether the GPU shares the host's memory.
+    pub integrated: bool,
+    /// The unit in which memory for tensors is taken, where they cannot be packed end to end.
+    pub(crate) page_bytes: Option<usize>,
+}
+
+impl DeviceInfo {
+    /// The device memory that `bytes` of tensor data take, averaged over many tensors.
+    pub fn footprint(&self, bytes: usize) -> usize {
+        let aligned = packed_bytes(bytes);
+        match self.page_bytes {
+            Some(page) if aligned > page => {
+                aligned.checked_next_multiple_of(page).unwrap_or(aligned)
+            }
+            Some(page) if aligned > 0 => page / (page / aligned),
+            _ => aligned,
+        }
+    }
+}
+
+/// `bytes`, rounded up as packed memory is.
+pub(crate) fn packed_bytes(bytes: usize) -> usize {
+    bytes.checked_next_multiple_of(PACKED_ALIGNMENT).unwrap_or(bytes)
 }
 
 /// Device memory as the driver reports it.
@@ -127,6 +164,15 @@ pub(crate) struct Products<'a> {
     pub gather: Option<&'a [u32]>,
     pub output: Address,
     pub precision: Precision,
+    /// Keeps f32 arithmetic to the order of a single row, however many there are.
+    pub pinned: bool,
+}
+
+impl<'a> Products<'a> {
+    /// Without a gate or a gather.
+    pub fn plain(jobs: &'a [Job], input: Address, output: Address, precision: Precision) -> Self {
+        Self { jobs, input, gate: None, gather: None, output, precision, pinned: false }
+    }
 }
 
 /// One term of a weighted sum of rows.
@@ -185,31 +231,54 @@ pub(crate) struct Cargo<'a> {
     pub output_bytes: usize,
 }
 
+/// A point in a device's work. It lasts while that device stays locked, until its next mark.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark(pub usize);
+
 /// One device. The owner serialises all calls.
 pub(crate) trait Backend: Send {
     fn info(&self) -> DeviceInfo;
     fn mem_info(&mut self) -> Result<MemInfo>;
     fn measure_ceilings(&mut self) -> Result<Option<Ceilings>>;
-    /// Releases scratch. Only `free` and `free_weights` may follow.
+    /// Releases scratch. Only the methods that free or unpin may follow.
     fn close(&mut self);
+    /// Calls `work` once for each of `pieces`, on whatever host threads the backend has.
+    fn share(&self, pieces: usize, work: &(dyn Fn(usize) + Sync));
 
+    /// Memory for the caller, who may hand it to other libraries.
     fn alloc(&mut self, bytes: usize) -> Result<Address>;
     fn free(&mut self, address: Address);
-    /// Whether kernels may touch this range.
-    fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool>;
+    /// Memory that only this library uses, without the driver's rounding.
+    fn alloc_packed(&mut self, bytes: usize) -> Result<Address>;
+    fn free_packed(&mut self, address: Address, bytes: usize);
+    /// The bytes from `address` on that kernels may touch, or `None` if it is not device memory.
+    fn reach(&mut self, address: Address) -> Result<Option<usize>>;
     /// Scratch for the layer above. Its content lasts until the next call to this.
     fn workspace(&mut self, bytes: usize) -> Result<Address>;
+    /// More of the same, for what must outlast a step that uses the workspace.
+    fn interim(&mut self, bytes: usize) -> Result<Address>;
+    /// Page-locks host memory for every device.
+    fn pin(&mut self, host: Address, bytes: usize) -> Result<()>;
+    fn unpin(&mut self, host: Address);
 
-    fn reserve_weights(&mut self, spec: Spec) -> Result<Weights>;
+    fn tables(&self) -> &Tables;
+    fn set_tables(&mut self, tables: Tables) -> Result<()>;
+    /// The size of a matrix in this backend's layout.
+    fn resident_bytes(&self, spec: Spec) -> usize;
     /// Takes the caller's packing, and has finished on return.
     fn write_weights(&mut self, target: Weights, weights: &[u8], scales: &[u8]) -> Result<()>;
-    fn free_weights(&mut self, weights: Weights);
 
     /// The source is free for reuse on return.
     fn upload(&mut self, target: Address, source: &[u8]) -> Result<()>;
     fn download(&mut self, source: Address, target: &mut [u8]) -> Result<()>;
+    /// Copies between any two devices, in this one's order.
+    fn copy_across(&mut self, target: Address, source: Address, bytes: usize) -> Result<()>;
     /// Waits for everything on the device.
     fn sync(&mut self) -> Result<()>;
+    /// The end of the work queued so far.
+    fn mark(&mut self) -> Result<Mark>;
+    /// Makes later work wait for another device's mark. The host does not wait.
+    fn follow(&mut self, mark: Mark) -> Result<()>;
 
     /// Loads an idle lane. Returns where the work finds its input and leaves its output.
     fn stage(&mut self, lane: usize, cargo: &Cargo) -> Result<(Address, Address)>;
@@ -221,4 +290,5 @@ pub(crate) trait Backend: Send {
     fn products(&mut self, request: &Products) -> Result<()>;
     fn combine(&mut self, request: &Combine) -> Result<()>;
     fn attention(&mut self, request: &Attention) -> Result<()>;
+    fn apply(&mut self, op: &ArrayOp) -> Result<()>;
 }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int};
 
 use crate::error::{Error, Result, checked_size, ensure, try_zeroed};
-use crate::operand::{DeviceSpan, Input, Output};
+use crate::format::Spec;
+use crate::operand::{DeviceRows, DeviceSpan, Input, Output};
 
 pub(super) fn positive(name: &str, value: c_int) -> Result<usize> {
     ensure!(value > 0, "{name} must be positive, got {value}");
@@ -76,6 +77,80 @@ pub(super) unsafe fn span<'a>(
     Ok(unsafe { DeviceSpan::from_raw(pointer as u64, bytes) })
 }
 
+/// A dense device array of floats or 32-bit integers.
+///
+/// # Safety
+/// As [`span`].
+pub(super) unsafe fn words<'a, T>(
+    name: &str,
+    pointer: *const T,
+    dims: [usize; 2],
+) -> Result<DeviceSpan<'a>> {
+    // SAFETY: the caller vouches for the range.
+    unsafe {
+        span(name, pointer.cast(), checked_size(name, &[dims[0], dims[1], size_of::<f32>()])?)
+    }
+}
+
+/// Device rows: how many, their width, and the floats from one to the next.
+///
+/// # Safety
+/// As [`span`].
+pub(super) unsafe fn strided<'a>(
+    name: &str,
+    pointer: *const f32,
+    [rows, width, stride]: [usize; 3],
+) -> Result<DeviceRows<'a>> {
+    // SAFETY: the caller vouches for the range.
+    let span = unsafe { span(name, pointer.cast(), DeviceRows::extent(rows, width, stride)?) }?;
+    DeviceRows::new(span, rows, width, stride)
+}
+
+/// Host floats of any alignment, as bytes.
+///
+/// # Safety
+/// Unless NULL, `pointer` must point at `count` readable floats.
+pub(super) unsafe fn host_floats<'a>(
+    name: &str,
+    pointer: *const f32,
+    count: usize,
+) -> Result<&'a [u8]> {
+    // SAFETY: the caller vouches for the range.
+    unsafe { slice(name, pointer.cast(), checked_size(name, &[count, size_of::<f32>()])?) }
+}
+
+/// A copy of a short host array of any alignment.
+///
+/// # Safety
+/// As [`host_floats`].
+pub(super) unsafe fn copied_floats(
+    name: &str,
+    pointer: *const f32,
+    count: usize,
+) -> Result<Vec<f32>> {
+    // SAFETY: the caller vouches for the range.
+    let bytes = unsafe { host_floats(name, pointer, count) }?;
+    Ok(bytes.chunks(size_of::<f32>()).map(bytemuck::pod_read_unaligned).collect())
+}
+
+/// The packed weights and scales of a matrix.
+///
+/// # Safety
+/// Unless NULL, the pointers must be valid for the matrix.
+pub(super) unsafe fn matrix_data<'a>(
+    spec: Spec,
+    weights: *const u8,
+    scales: *const u8,
+) -> Result<(&'a [u8], &'a [u8])> {
+    // SAFETY: the caller vouches for both ranges.
+    unsafe {
+        Ok((
+            slice("weights", weights, spec.weight_bytes())?,
+            slice("scales", scales, spec.scale_bytes())?,
+        ))
+    }
+}
+
 /// Where a pointer argument points.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Place {
@@ -101,7 +176,7 @@ impl Place {
 }
 
 impl Array {
-    fn overlaps_on_host(&self, other: &Array) -> bool {
+    pub fn overlaps_on_host(&self, other: &Array) -> bool {
         (self.place, other.place) == (Place::Host, Place::Host)
             && self.pointer < other.pointer.wrapping_add(other.bytes)
             && other.pointer < self.pointer.wrapping_add(self.bytes)
@@ -119,6 +194,13 @@ impl Array {
         }
     }
 
+    /// # Safety
+    /// The array must be on the host, writable for the call, and referred to by nothing else.
+    pub unsafe fn host_bytes<'a>(self) -> Result<&'a mut [u8]> {
+        // SAFETY: the caller vouches for the range.
+        unsafe { slice_mut(self.name, self.pointer.cast_mut(), self.bytes) }
+    }
+
     /// Calls `compute` with this array as its output, which may overlap its host `inputs`.
     ///
     /// # Safety
@@ -133,7 +215,7 @@ impl Array {
             return compute(Output::Device(unsafe { span(self.name, self.pointer, self.bytes) }?));
         }
         // SAFETY: the caller vouches for the range, and it is borrowed only while no input is.
-        let target = || unsafe { slice_mut(self.name, self.pointer.cast_mut(), self.bytes) };
+        let target = || unsafe { self.host_bytes() };
         if !inputs.iter().any(|input| input.overlaps_on_host(&self)) {
             return compute(Output::Host(target()?));
         }

@@ -1,18 +1,32 @@
-//! The forms of absorbed attention. They differ only in where their arrays live.
+//! The forms of absorbed attention. They differ in where their arrays live, and in whether they project.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
 use super::ColiCudaTensor;
-use super::args::{Place, positive};
-use super::guard::compute;
-use super::state;
+use super::args::Place::{self, Device, Host};
+use super::args::{count_up_to, positive, slice};
+use super::guard::{compute, status};
+use super::handles::TENSORS;
 use crate::backend::AttentionShape;
-use crate::error::Result;
-use crate::ops::attention::Cache;
+use crate::error::{Result, ensure};
+use crate::ops::attention::{Cache, Sequence};
+use crate::ops::ragged_cache::MAX_KEYS;
+
+fn shape([H, Q, R, V, K]: [c_int; 5], scale: f32) -> Result<AttentionShape> {
+    Ok(AttentionShape {
+        heads: positive("H", H)?,
+        plain: positive("Q", Q)?,
+        rope: positive("R", R)?,
+        value: positive("V", V)?,
+        latent: positive("K", K)?,
+        scale,
+    })
+}
 
 struct Call {
     kv_b: *mut ColiCudaTensor,
-    ctx: *mut f32,
+    /// ctx, or out if the call projects.
+    result: *mut f32,
     /// q, latent and rope.
     inputs: [*const f32; 3],
     /// S, H, Q, R, V, K and T.
@@ -21,32 +35,35 @@ struct Call {
 }
 
 impl Call {
-    /// `rows_place` is where q and ctx live, and `cache_place` where latent and rope do.
+    /// `places` are where q, the cache and the result live.
     ///
     /// # Safety
     /// Every pointer must be NULL or valid at its place for the size that the dimensions imply.
-    unsafe fn run(&self, rows_place: Place, cache_place: Place) -> Result<()> {
-        let kv_b = state::tensor("kv_b", self.kv_b)?;
+    unsafe fn run(&self, o_proj: Option<*mut ColiCudaTensor>, places: [Place; 3]) -> Result<()> {
+        let kv_b = TENSORS.get("kv_b", self.kv_b)?;
+        let o_proj = o_proj.map(|handle| TENSORS.get("o_proj", handle)).transpose()?;
         let [S, H, Q, R, V, K, T] = self.dims;
         let (queries, tokens) = (positive("S", S)?, positive("T", T)?);
-        let shape = AttentionShape {
-            heads: positive("H", H)?,
-            plain: positive("Q", Q)?,
-            rope: positive("R", R)?,
-            value: positive("V", V)?,
-            latent: positive("K", K)?,
-            scale: self.scale,
-        };
+        let shape = shape([H, Q, R, V, K], self.scale)?;
         let [q, latent, rope] = self.inputs;
-        let q = rows_place.array("q", q, [queries * shape.heads, shape.plain + shape.rope])?;
-        let ctx = rows_place.array("ctx", self.ctx, [queries * shape.heads, shape.value])?;
-        let latent = cache_place.array("latent", latent, [tokens, shape.latent])?;
-        let rope = cache_place.array("rope", rope, [tokens, shape.rope])?;
+        let q = places[0].array("q", q, [queries * shape.heads, shape.plain + shape.rope])?;
+        let result = match &o_proj {
+            Some(o_proj) => places[2].array("out", self.result, [queries, o_proj.spec().rows()]),
+            None => places[2].array("ctx", self.result, [queries * shape.heads, shape.value]),
+        }?;
+        let latent = places[1].array("latent", latent, [tokens, shape.latent])?;
+        let rope = places[1].array("rope", rope, [tokens, shape.rope])?;
         // SAFETY: the caller vouches for all four arrays.
         unsafe {
-            ctx.fill(&[q, latent, rope], |ctx| {
+            result.fill(&[q, latent, rope], |result| {
                 let cache = Cache { latent: latent.input()?, rope: rope.input()?, tokens };
-                crate::attention(&kv_b, shape, cache, q.input()?, ctx, queries)
+                let q = q.input()?;
+                match &o_proj {
+                    Some(o_proj) => {
+                        crate::attention_project([&kv_b, o_proj], shape, cache, q, result, queries)
+                    }
+                    None => crate::attention(&kv_b, shape, cache, q, result, queries),
+                }
             })
         }
     }
@@ -76,9 +93,9 @@ pub unsafe extern "C" fn coli_cuda_attention_absorb_batch(
     scale: f32,
 ) -> c_int {
     let inputs = [q, latent, rope];
-    let call = Call { kv_b, ctx, inputs, dims: [S, H, Q, R, V, K, T], scale };
+    let call = Call { kv_b, result: ctx, inputs, dims: [S, H, Q, R, V, K, T], scale };
     // SAFETY: the caller passes arrays of the documented sizes.
-    compute("attention_absorb_batch", || unsafe { call.run(Place::Host, Place::Host) })
+    compute("attention_absorb_batch", || unsafe { call.run(None, [Host; 3]) })
 }
 
 /// `coli_cuda_attention_absorb_batch` for one query, which sees all `T` rows.
@@ -98,9 +115,9 @@ pub unsafe extern "C" fn coli_cuda_attention_absorb(
     scale: f32,
 ) -> c_int {
     let inputs = [q, latent, rope];
-    let call = Call { kv_b, ctx, inputs, dims: [1, H, Q, R, V, K, T], scale };
+    let call = Call { kv_b, result: ctx, inputs, dims: [1, H, Q, R, V, K, T], scale };
     // SAFETY: the caller passes arrays of the documented sizes.
-    compute("attention_absorb", || unsafe { call.run(Place::Host, Place::Host) })
+    compute("attention_absorb", || unsafe { call.run(None, [Host; 3]) })
 }
 
 /// `coli_cuda_attention_absorb` with the cache on the device of `kv_b`.
@@ -120,9 +137,9 @@ pub unsafe extern "C" fn coli_cuda_attention_absorb_kvdev(
     scale: f32,
 ) -> c_int {
     let inputs = [q, latent_dev, rope_dev];
-    let call = Call { kv_b, ctx, inputs, dims: [1, H, Q, R, V, K, T], scale };
+    let call = Call { kv_b, result: ctx, inputs, dims: [1, H, Q, R, V, K, T], scale };
     // SAFETY: the caller passes arrays of the documented sizes.
-    compute("attention_absorb_kvdev", || unsafe { call.run(Place::Host, Place::Device) })
+    compute("attention_absorb_kvdev", || unsafe { call.run(None, [Host, Device, Host]) })
 }
 
 /// `coli_cuda_attention_absorb_batch` with every array on the device of `kv_b`. Queued.
@@ -143,7 +160,138 @@ pub unsafe extern "C" fn coli_cuda_attention_absorb_batch_dev(
     scale: f32,
 ) -> c_int {
     let inputs = [q_dev, latent_dev, rope_dev];
-    let call = Call { kv_b, ctx: ctx_dev, inputs, dims: [S, H, Q, R, V, K, T], scale };
+    let call = Call { kv_b, result: ctx_dev, inputs, dims: [S, H, Q, R, V, K, T], scale };
     // SAFETY: the caller passes arrays of the documented sizes.
-    compute("attention_absorb_batch_dev", || unsafe { call.run(Place::Device, Place::Device) })
+    compute("attention_absorb_batch_dev", || unsafe { call.run(None, [Device; 3]) })
+}
+
+/// `coli_cuda_attention_absorb_batch`, then `out[s] = o_proj ctx[s]`.
+///
+/// `o_proj` has `H*V` columns and is on the device of `kv_b`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_attention_project_batch(
+    kv_b: *mut ColiCudaTensor,
+    o_proj: *mut ColiCudaTensor,
+    out: *mut f32,
+    q: *const f32,
+    latent: *const f32,
+    rope: *const f32,
+    S: c_int,
+    H: c_int,
+    Q: c_int,
+    R: c_int,
+    V: c_int,
+    K: c_int,
+    T: c_int,
+    scale: f32,
+) -> c_int {
+    let inputs = [q, latent, rope];
+    let call = Call { kv_b, result: out, inputs, dims: [S, H, Q, R, V, K, T], scale };
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("attention_project_batch", || unsafe { call.run(Some(o_proj), [Host; 3]) })
+}
+
+/// `coli_cuda_attention_project_batch` with the inputs on the device, and `out` on the host.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_attention_project_batch_dev(
+    kv_b: *mut ColiCudaTensor,
+    o_proj: *mut ColiCudaTensor,
+    out: *mut f32,
+    q_dev: *const f32,
+    latent_dev: *const f32,
+    rope_dev: *const f32,
+    S: c_int,
+    H: c_int,
+    Q: c_int,
+    R: c_int,
+    V: c_int,
+    K: c_int,
+    T: c_int,
+    scale: f32,
+) -> c_int {
+    let inputs = [q_dev, latent_dev, rope_dev];
+    let call = Call { kv_b, result: out, inputs, dims: [S, H, Q, R, V, K, T], scale };
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("attention_project_batch_dev", || unsafe {
+        call.run(Some(o_proj), [Device, Device, Host])
+    })
+}
+
+/// `coli_cuda_attention_project_batch` with every array on the device. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_attention_project_batch_dev_out(
+    kv_b: *mut ColiCudaTensor,
+    o_proj: *mut ColiCudaTensor,
+    out_dev: *mut f32,
+    q_dev: *const f32,
+    latent_dev: *const f32,
+    rope_dev: *const f32,
+    S: c_int,
+    H: c_int,
+    Q: c_int,
+    R: c_int,
+    V: c_int,
+    K: c_int,
+    T: c_int,
+    scale: f32,
+) -> c_int {
+    let inputs = [q_dev, latent_dev, rope_dev];
+    let call = Call { kv_b, result: out_dev, inputs, dims: [S, H, Q, R, V, K, T], scale };
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("attention_project_batch_dev_out", || unsafe { call.run(Some(o_proj), [Device; 3]) })
+}
+
+/// `coli_cuda_attention_project_batch` for up to 512 queries that each have their own cache: query
+/// `s` sees all `lengths[s]` rows, 1 to `max_t`, of `latent[s]` and `rope[s]`.
+///
+/// `keys[s]` is not NULL and never followed. It names a device copy of the cache, so that only rows
+/// which changed are sent. The result follows the current host rows, whatever the keys are.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_attention_project_ragged(
+    kv_b: *mut ColiCudaTensor,
+    o_proj: *mut ColiCudaTensor,
+    out: *mut f32,
+    q: *const f32,
+    keys: *const *const c_void,
+    latent: *const *const f32,
+    rope: *const *const f32,
+    lengths: *const c_int,
+    S: c_int,
+    H: c_int,
+    Q: c_int,
+    R: c_int,
+    V: c_int,
+    K: c_int,
+    max_t: c_int,
+    scale: f32,
+) -> c_int {
+    // SAFETY: the caller passes arrays of the documented sizes.
+    status("attention_project_ragged", || unsafe {
+        let (kv_b, o_proj) = (TENSORS.get("kv_b", kv_b)?, TENSORS.get("o_proj", o_proj)?);
+        let (count, longest) = (count_up_to("S", S, MAX_KEYS)?, positive("max_t", max_t)?);
+        let shape = shape([H, Q, R, V, K], scale)?;
+        let (keys, lengths) = (slice("keys", keys, count)?, slice("lengths", lengths, count)?);
+        let (latents, ropes) = (slice("latent", latent, count)?, slice("rope", rope, count)?);
+        let q = Host.array("q", q, [count * shape.heads, shape.plain + shape.rope])?;
+        let mut inputs = vec![q];
+        for index in 0..count {
+            ensure!(!keys[index].is_null(), "an entry of keys is NULL");
+            let tokens = count_up_to("every entry of lengths", lengths[index], longest)?;
+            inputs.push(Host.array(
+                "an entry of latent",
+                latents[index],
+                [tokens, shape.latent],
+            )?);
+            inputs.push(Host.array("an entry of rope", ropes[index], [tokens, shape.rope])?);
+        }
+        Host.array("out", out, [count, o_proj.spec().rows()])?.fill(&inputs, |out| {
+            let mut sequences = Vec::with_capacity(count);
+            for (index, pair) in inputs[1..].chunks(2).enumerate() {
+                let tokens = lengths[index] as usize;
+                let cache = Cache { latent: pair[0].input()?, rope: pair[1].input()?, tokens };
+                sequences.push(Sequence { key: keys[index] as usize, cache });
+            }
+            crate::attention_ragged([&kv_b, &o_proj], shape, &sequences, q.input()?, out)
+        })
+    })
 }

@@ -1,10 +1,11 @@
-//! Errors, logging, the version and settings.
+//! Errors, logging, the summary, the version and settings.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
 
-use super::args::{null_argument, text};
-use super::guard::{self, status};
+use super::args::{null_argument, slice_mut, text};
+use super::guard::{self, status, value_or};
+use super::observe;
 use crate::log::{self, Level, Sink};
 use crate::settings::Setting;
 
@@ -58,6 +59,28 @@ pub unsafe extern "C" fn coli_cuda_set_log_callback(
         }));
         Ok(())
     });
+}
+
+/// The calls, refusals and time of each function since `coli_cuda_init`, which counts them only
+/// under `COLI_CUDA_SUMMARY=1`. There is a line for each function, and a last one for the total.
+///
+/// Works as `snprintf` does: returns the full length, and `text` may be NULL if `capacity` is 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_summary(text: *mut c_char, capacity: usize) -> usize {
+    // Not counted itself, so that asking for the length does not change the length.
+    if guard::is_forked_child() || (capacity > 0 && text.is_null()) {
+        return value_or("summary", 0, || Err(null_argument("text")));
+    }
+    let lines = observe::summary().join("\n") + "\n";
+    let fitting = lines.len().min(capacity.saturating_sub(1));
+    // SAFETY: the caller passes `capacity` writable bytes.
+    if let Ok(target) = unsafe { slice_mut("text", text.cast::<u8>(), capacity.min(fitting + 1)) }
+        && let Some((end, target)) = target.split_last_mut()
+    {
+        target.copy_from_slice(&lines.as_bytes()[..fitting]);
+        *end = 0;
+    }
+    lines.len()
 }
 
 /// Sets what the environment variable `name` would, and outranks it. NULL hands it back.

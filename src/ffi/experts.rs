@@ -6,8 +6,9 @@ use std::sync::Arc;
 use super::ColiCudaTensor;
 use super::args::{Place, count_up_to, map_rows, positive, slice};
 use super::guard::compute;
-use super::state;
+use super::handles::TENSORS;
 use crate::error::{Error, Result};
+use crate::operand::{Input, Output};
 use crate::ops::experts::{Expert, MAX_GROUP};
 use crate::ops::moe::{MAX_EXPERTS, Routing};
 use crate::tensor::Tensor;
@@ -17,11 +18,7 @@ struct Held([Arc<Tensor>; 3]);
 
 impl Held {
     fn new([gate, up, down]: [*mut ColiCudaTensor; 3]) -> Result<Self> {
-        Ok(Self([
-            state::tensor("gate", gate)?,
-            state::tensor("up", up)?,
-            state::tensor("down", down)?,
-        ]))
+        Ok(Self([TENSORS.get("gate", gate)?, TENSORS.get("up", up)?, TENSORS.get("down", down)?]))
     }
 
     fn expert(&self) -> Result<Expert<'_>> {
@@ -29,7 +26,7 @@ impl Held {
     }
 }
 
-type Handles = *const *mut ColiCudaTensor;
+pub(super) type Handles = *const *mut ColiCudaTensor;
 
 /// The caller's arrays of gate, up and down handles.
 struct Table<'a>([&'a [*mut ColiCudaTensor]; 3]);
@@ -54,10 +51,74 @@ impl Table<'_> {
     }
 }
 
+/// The experts of a group, kept alive for a call.
+pub(super) struct HeldGroup(Vec<Held>);
+
+impl HeldGroup {
+    /// # Safety
+    /// Each array must be NULL or hold `count` handles.
+    pub unsafe fn new(arrays: [Handles; 3], count: c_int) -> Result<Self> {
+        let count = count_up_to("count", count, MAX_GROUP)?;
+        // SAFETY: the caller vouches for the lengths.
+        let table = unsafe { Table::new(arrays, count) }?;
+        (0..count).map(|index| table.hold(index)).collect::<Result<_>>().map(Self)
+    }
+
+    /// Pairs each expert with the next of `values`.
+    pub fn with<T>(&self, values: impl Iterator<Item = Result<T>>) -> Result<Vec<(Expert<'_>, T)>> {
+        self.0.iter().zip(values).map(|(held, value)| Ok((held.expert()?, value?))).collect()
+    }
+
+    /// Pairs each expert with its row count, and gives the shape of all their rows.
+    ///
+    /// # Safety
+    /// `rows` must be NULL or hold a count for each expert.
+    pub unsafe fn with_rows(&self, rows: *const c_int) -> Result<(Members<'_>, [usize; 2])> {
+        // SAFETY: the caller vouches for the length.
+        let rows = unsafe { slice("rows", rows, self.0.len()) }?;
+        let members = self.with(rows.iter().map(|&rows| positive("every entry of rows", rows)))?;
+        let shape = [members.iter().map(|&(_, rows)| rows).sum(), members[0].0.width()];
+        Ok((members, shape))
+    }
+}
+
+type Members<'a> = Vec<(Expert<'a>, usize)>;
+
+/// # Safety
+/// Unless NULL, `x` and `y` must hold `S` rows.
+unsafe fn run_single(
+    handles: [*mut ColiCudaTensor; 3],
+    rows: (*const f32, *mut f32),
+    S: c_int,
+) -> Result<()> {
+    let held = Held::new(handles)?;
+    let (expert, count) = (held.expert()?, positive("S", S)?);
+    let widths = (expert.width(), expert.width());
+    // SAFETY: the caller vouches for both arrays.
+    unsafe {
+        map_rows(Place::Host, rows, count, widths, |x, y| crate::expert_mlp(expert, x, y, count))
+    }
+}
+
+/// # Safety
+/// Unless NULL, each array must hold `count` entries, and `x` and `y` the rows that those name.
+unsafe fn run_group(
+    (arrays, rows, count): ([Handles; 3], *const c_int, c_int),
+    x_and_y: (*const f32, *mut f32),
+    run: impl FnOnce(&[(Expert, usize)], Input, Output) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the caller vouches for all arrays.
+    unsafe {
+        let held = HeldGroup::new(arrays, count)?;
+        let (members, [total, width]) = held.with_rows(rows)?;
+        map_rows(Place::Host, x_and_y, total, (width, width), |x, y| run(&members, x, y))
+    }
+}
+
 /// `y[s] = down (silu(gate x[s]) * (up x[s]))`, with `x` and `y` both `[S,D]`.
 ///
 /// `gate` and `up` map `D` values to a hidden size and `down` maps back. They share a device and may
-/// differ in format.
+/// differ in format. If `down` has format 6, the hidden vector is rotated as that format expects.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn coli_cuda_expert_mlp(
     gate: *mut ColiCudaTensor,
@@ -67,17 +128,22 @@ pub unsafe extern "C" fn coli_cuda_expert_mlp(
     x: *const f32,
     S: c_int,
 ) -> c_int {
-    compute("expert_mlp", || {
-        let held = Held::new([gate, up, down])?;
-        let (expert, rows) = (held.expert()?, positive("S", S)?);
-        let widths = (expert.width(), expert.width());
-        // SAFETY: the caller passes `S` rows of x and y.
-        unsafe {
-            map_rows(Place::Host, (x, y), rows, widths, |x, y| {
-                crate::expert_mlp(expert, x, y, rows)
-            })
-        }
-    })
+    // SAFETY: the caller passes `S` rows of x and y.
+    compute("expert_mlp", || unsafe { run_single([gate, up, down], (x, y), S) })
+}
+
+/// `coli_cuda_expert_mlp`. The name permits 16-bit arithmetic, which this library does not need.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_shared_mlp_w4a16(
+    gate: *mut ColiCudaTensor,
+    up: *mut ColiCudaTensor,
+    down: *mut ColiCudaTensor,
+    y: *mut f32,
+    x: *const f32,
+    S: c_int,
+) -> c_int {
+    // SAFETY: the caller passes `S` rows of x and y.
+    compute("shared_mlp_w4a16", || unsafe { run_single([gate, up, down], (x, y), S) })
 }
 
 /// Runs 1 to 64 experts of one shape on one device. Expert `c` owns the next `rows[c]` rows of `x`
@@ -92,24 +158,28 @@ pub unsafe extern "C" fn coli_cuda_expert_group(
     y: *mut f32,
     x: *const f32,
 ) -> c_int {
-    compute("expert_group", || {
-        let count = count_up_to("count", count, MAX_GROUP)?;
-        // SAFETY: the caller passes `count` entries in each array.
-        let (table, rows) =
-            unsafe { (Table::new([gates, ups, downs], count)?, slice("rows", rows, count)?) };
-        let held = (0..count).map(|index| table.hold(index)).collect::<Result<Vec<_>>>()?;
-        let members = std::iter::zip(&held, rows)
-            .map(|(held, &rows)| Ok((held.expert()?, positive("every entry of rows", rows)?)))
-            .collect::<Result<Vec<_>>>()?;
-        let total = members.iter().map(|&(_, rows)| rows).sum();
-        let width = members[0].0.width();
-        // SAFETY: the caller passes that many rows of x and y.
-        unsafe {
-            map_rows(Place::Host, (x, y), total, (width, width), |x, y| {
-                crate::expert_group(&members, x, y)
-            })
-        }
-    })
+    let group = ([gates, ups, downs], rows, count);
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("expert_group", || unsafe { run_group(group, (x, y), crate::expert_group) })
+}
+
+/// `coli_cuda_expert_group`. With `pin_small_batch`, each row gets the very bits that it would get
+/// in a call of its own, in every format, and `COLI_CUDA_TC_INT4` does not apply.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_expert_group_pinned(
+    gates: *const *mut ColiCudaTensor,
+    ups: *const *mut ColiCudaTensor,
+    downs: *const *mut ColiCudaTensor,
+    rows: *const c_int,
+    count: c_int,
+    y: *mut f32,
+    x: *const f32,
+    pin_small_batch: c_int,
+) -> c_int {
+    let group = ([gates, ups, downs], rows, count);
+    let run = if pin_small_batch == 0 { crate::expert_group } else { crate::expert_group_pinned };
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("expert_group_pinned", || unsafe { run_group(group, (x, y), run) })
 }
 
 /// The arguments of a routed layer, apart from its rows.

@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use super::observe::Call;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::{self, Level};
 
@@ -31,15 +32,23 @@ pub(super) fn refuse_calls_after_fork() {
     });
 }
 
+pub(super) fn is_forked_child() -> bool {
+    FORKED.load(Ordering::Relaxed)
+}
+
 /// Runs the body of the export `name`, and returns `failure` if it fails or panics.
-pub(super) fn value_or<T>(name: &str, failure: T, body: impl FnOnce() -> Result<T>) -> T {
-    if FORKED.load(Ordering::Relaxed) {
+pub(super) fn value_or<T>(name: &'static str, failure: T, body: impl FnOnce() -> Result<T>) -> T {
+    if is_forked_child() {
         // Not logged: another thread may have held the log's lock at the fork.
         remember(&format!("{name}: this process was forked after init"));
         return failure;
     }
+    let call = Call::begin(name);
     let result =
         catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| Err(describe(&*panic)));
+    if let Some(call) = call {
+        call.end(result.is_err());
+    }
     result.unwrap_or_else(|error| {
         let message = format!("{name}: {error}");
         let level =
@@ -51,12 +60,12 @@ pub(super) fn value_or<T>(name: &str, failure: T, body: impl FnOnce() -> Result<
 }
 
 /// [`value_or`] for exports that return 1 or 0.
-pub(super) fn status(name: &str, body: impl FnOnce() -> Result<()>) -> c_int {
+pub(super) fn status(name: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
     value_or(name, 0, || body().map(|()| 1))
 }
 
 /// [`status`] for the compute calls that `COLI_GPU_FAIL_AFTER` counts.
-pub(super) fn compute(name: &str, body: impl FnOnce() -> Result<()>) -> c_int {
+pub(super) fn compute(name: &'static str, body: impl FnOnce() -> Result<()>) -> c_int {
     status(name, || crate::settings::pass_fault_gate().and_then(|()| body()))
 }
 

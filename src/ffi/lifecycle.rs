@@ -4,10 +4,12 @@ use std::ffi::c_int;
 
 use super::args::{check_pointer, count_up_to, slice, store};
 use super::guard::{self, status, value_or};
-use super::state::{self, RUNTIME};
+use super::observe;
+use super::state::{self, RUNTIME, SCRATCH};
 use crate::device::Device;
 use crate::error::{Result, ensure};
 use crate::log::{self, Level};
+use crate::ops::group_stats::GroupStats;
 use crate::runtime::{MAX_DEVICES, Runtime};
 use crate::settings::Config;
 
@@ -41,6 +43,7 @@ fn open(ordinals: &[c_int]) -> Result<Vec<String>> {
     }
     let runtime = slot.insert(Runtime::new(ordinals, &Config::from_settings()?)?);
     guard::refuse_calls_after_fork();
+    observe::start();
     Ok(runtime.devices().iter().map(banner).collect())
 }
 
@@ -52,16 +55,27 @@ fn banner(device: &Device) -> String {
     format!("device {}: {}, {gigabytes:.1} GB VRAM, sm_{major}{minor}", device.ordinal(), info.name)
 }
 
-/// Closes all devices and frees their scratch. Harmless if repeated; `coli_cuda_init` may follow.
+/// Closes all devices, frees their scratch and forgets the tables of formats 6 and 8. Harmless if
+/// repeated; `coli_cuda_init` may follow.
 ///
 /// Tensors and `coli_cuda_pipe_alloc` memory stay allocated and can be freed later. Compute calls
 /// refuse those tensors from now on.
 #[unsafe(no_mangle)]
 pub extern "C" fn coli_cuda_shutdown() {
     status("shutdown", || {
+        observe::stop();
         RUNTIME.write().take();
+        SCRATCH.lock().clear();
         Ok(())
     });
+}
+
+/// The number of ordinals that `coli_cuda_init` could open; 0 on failure. Needs no `coli_cuda_init`.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_available_device_count() -> c_int {
+    value_or("available_device_count", 0, || {
+        Ok(Runtime::available_devices(&Config::from_settings()?)? as c_int)
+    })
 }
 
 /// The number of open devices.
@@ -76,6 +90,12 @@ pub extern "C" fn coli_cuda_device_at(index: c_int) -> c_int {
     value_or("device_at", -1, || {
         Ok(state::with_devices(|devices| devices.get(index as usize).map_or(-1, Device::ordinal)))
     })
+}
+
+/// 1 if an open device shares the host's memory, and otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_device_integrated(device: c_int) -> c_int {
+    value_or("device_integrated", 0, || Ok(state::device(device)?.info().integrated.into()))
 }
 
 /// Free and total memory of a device, as the driver reports them. Both outputs are required.
@@ -122,7 +142,7 @@ pub unsafe extern "C" fn coli_cuda_stats(
     }
 }
 
-/// Process totals of successful `coli_cuda_expert_group` calls, which nothing resets.
+/// Process totals of successful expert groups, blocking or issued, which nothing resets.
 ///
 /// The three times grow only under `COLI_CUDA_PROFILE=1`. Outputs may be NULL.
 #[unsafe(no_mangle)]
@@ -136,12 +156,36 @@ pub unsafe extern "C" fn coli_cuda_group_stats(
 ) {
     let stats = value_or("group_stats", Default::default(), || Ok(crate::group_stats()));
     // SAFETY: the caller passes writable outputs or NULL.
-    unsafe {
-        store(calls, stats.calls);
-        store(experts, stats.experts);
-        store(rows, stats.rows);
-        store(h2d_ms, stats.phase_ms[0]);
-        store(kernel_ms, stats.phase_ms[1]);
-        store(d2h_ms, stats.phase_ms[2]);
+    unsafe { store_group_stats(stats, [calls, experts, rows], [h2d_ms, kernel_ms, d2h_ms]) }
+}
+
+/// `coli_cuda_group_stats` for one device. One that is not open gives zeros.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_group_stats_device(
+    device: c_int,
+    calls: *mut u64,
+    experts: *mut u64,
+    rows: *mut u64,
+    h2d_ms: *mut f64,
+    kernel_ms: *mut f64,
+    d2h_ms: *mut f64,
+) {
+    let stats = value_or("group_stats_device", Default::default(), || {
+        let open = state::with_devices(|open| open.iter().any(|open| open.ordinal() == device));
+        Ok(if open { crate::device_group_stats(device) } else { GroupStats::default() })
+    });
+    // SAFETY: the caller passes writable outputs or NULL.
+    unsafe { store_group_stats(stats, [calls, experts, rows], [h2d_ms, kernel_ms, d2h_ms]) }
+}
+
+/// # Safety
+/// Each pointer must be writable or NULL.
+unsafe fn store_group_stats(stats: GroupStats, counts: [*mut u64; 3], times: [*mut f64; 3]) {
+    for (index, count) in [stats.calls, stats.experts, stats.rows].into_iter().enumerate() {
+        // SAFETY: the caller vouches for the pointers.
+        unsafe {
+            store(counts[index], count);
+            store(times[index], stats.phase_ms[index]);
+        }
     }
 }

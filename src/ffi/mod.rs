@@ -8,6 +8,8 @@
 
 mod args;
 mod guard;
+mod handles;
+mod observe;
 mod state;
 
 // The header lists the exports in this order, which the blank lines keep from rustfmt.
@@ -19,9 +21,19 @@ mod tensors;
 
 mod experts;
 
+mod in_flight;
+
+mod streamed;
+
 mod attention;
 
+mod delta;
+
+mod memory;
+
 mod pipe;
+
+mod declined;
 
 /// The most devices that `coli_cuda_init` accepts.
 pub const COLI_CUDA_MAX_DEVICES: usize = 16;
@@ -29,3 +41,6 @@ const _: () = assert!(COLI_CUDA_MAX_DEVICES == crate::MAX_DEVICES);
 
 /// A resident weight matrix. A pointer to one is a token, never an address to read.
 pub struct ColiCudaTensor {}
+
+/// A gated delta layer and its state. A pointer to one is a token, never an address to read.
+pub struct ColiCudaDn {}

@@ -1,81 +1,18 @@
-//! Device memory, and operations on device pointers.
+//! Arithmetic on device pointers.
 
 use std::ffi::{c_int, c_void};
 
-use super::ColiCudaTensor;
-use super::args::{Place, check_pointer, map_rows, positive, slice, slice_mut, span};
-use super::guard::{compute, status, value_or};
-use super::state::{self, BUFFERS};
-use crate::error::ensure;
-
-/// Allocates device memory that `coli_cuda_stats` does not count. NULL on failure.
-#[unsafe(no_mangle)]
-pub extern "C" fn coli_cuda_pipe_alloc(device: c_int, bytes: usize) -> *mut c_void {
-    value_or("pipe_alloc", std::ptr::null_mut(), || {
-        let buffer = state::device(device)?.alloc(bytes)?;
-        let address = buffer.address();
-        BUFFERS.lock().insert(address, buffer);
-        Ok(address as *mut c_void)
-    })
-}
-
-/// Frees `coli_cuda_pipe_alloc` memory once queued work is done with it, also after
-/// `coli_cuda_shutdown`. NULL and any other pointer are ignored.
-#[unsafe(no_mangle)]
-pub extern "C" fn coli_cuda_pipe_free(device: c_int, p: *mut c_void) {
-    if p.is_null() {
-        return;
-    }
-    status("pipe_free", || {
-        let mut buffers = BUFFERS.lock();
-        let owner = buffers.get(&(p as u64)).map(|buffer| buffer.device().ordinal());
-        ensure!(owner == Some(device), "{p:p} is not a live allocation of device {device}");
-        let buffer = buffers.remove(&(p as u64));
-        // Freeing waits for the device, which must not hold up the others.
-        drop(buffers);
-        drop(buffer);
-        Ok(())
-    });
-}
-
-/// Copies host memory `src` to device memory `dst`. Queued: `src` may be reused on return.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn coli_cuda_pipe_upload(
-    device: c_int,
-    dst: *mut c_void,
-    src: *const c_void,
-    bytes: usize,
-) -> c_int {
-    status("pipe_upload", || {
-        check_pointer("src", src.cast::<u8>(), bytes)?;
-        // SAFETY: the caller passes `bytes` bytes on each side.
-        let (target, source) =
-            unsafe { (span("dst", dst.cast(), bytes)?, slice("src", src.cast(), bytes)?) };
-        state::device(device)?.write(target, source)
-    })
-}
-
-/// Copies device memory `src` to host memory `dst`, and waits. The source comes first.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn coli_cuda_pipe_download(
-    device: c_int,
-    src: *const c_void,
-    dst: *mut c_void,
-    bytes: usize,
-) -> c_int {
-    status("pipe_download", || {
-        // SAFETY: the caller passes `bytes` bytes on each side.
-        let (source, target) =
-            unsafe { (span("src", src.cast(), bytes)?, slice_mut("dst", dst.cast(), bytes)?) };
-        state::device(device)?.read(source, target)
-    })
-}
-
-/// Waits for all work on a device, and reports a failure of any of it.
-#[unsafe(no_mangle)]
-pub extern "C" fn coli_cuda_pipe_sync(device: c_int) -> c_int {
-    status("pipe_sync", || state::device(device)?.sync())
-}
+use super::args::{
+    Place, check_pointer, count_up_to, map_rows, positive, span, store, strided, words,
+};
+use super::guard::{compute, status};
+use super::handles::TENSORS;
+use super::{ColiCudaTensor, state};
+use crate::backend::Address;
+use crate::error::{Result, ensure};
+use crate::ops::moe::MAX_EXPERTS;
+use crate::ops::rope::TokenPositions;
+use crate::ops::router::RouterRule;
 
 /// `y_dev[S,O] = x_dev[S,I] W^T`, with both arrays on the device of `t`. Queued.
 #[unsafe(no_mangle)]
@@ -86,7 +23,7 @@ pub unsafe extern "C" fn coli_cuda_pipe_gemm(
     S: c_int,
 ) -> c_int {
     compute("pipe_gemm", || {
-        let (tensor, rows) = (state::tensor("t", t)?, positive("S", S)?);
+        let (tensor, rows) = (TENSORS.get("t", t)?, positive("S", S)?);
         let widths = (tensor.spec().cols(), tensor.spec().rows());
         // SAFETY: the caller passes `S` rows of x and y.
         unsafe {
@@ -94,5 +31,220 @@ pub unsafe extern "C" fn coli_cuda_pipe_gemm(
                 crate::matmul(&tensor, x, y, rows)
             })
         }
+    })
+}
+
+/// # Safety
+/// Unless NULL, `y` and `x` must hold `S` rows at their strides, and `w` one row.
+unsafe fn rmsnorm(
+    device: c_int,
+    [y, x, w]: [*const f32; 3],
+    [S, D, xstride, ystride]: [c_int; 4],
+    eps: f32,
+) -> Result<()> {
+    let (rows, width) = (positive("S", S)?, positive("D", D)?);
+    // SAFETY: the caller vouches for all three arrays.
+    unsafe {
+        let y = strided("y_dev", y, [rows, width, positive("ystride", ystride)?])?;
+        let x = strided("x_dev", x, [rows, width, positive("xstride", xstride)?])?;
+        crate::rmsnorm(&state::device(device)?, y, x, words("w_dev", w, [1, width])?, eps)
+    }
+}
+
+/// `y[i] = x[i] w[i] / sqrt(mean(x^2) + eps)` for `S` rows of `D`. `y_dev` may be `x_dev`. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_rmsnorm(
+    device: c_int,
+    y_dev: *mut f32,
+    x_dev: *const f32,
+    w_dev: *const f32,
+    S: c_int,
+    D: c_int,
+    eps: f32,
+) -> c_int {
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("pipe_rmsnorm", || unsafe { rmsnorm(device, [y_dev, x_dev, w_dev], [S, D, D, D], eps) })
+}
+
+/// `coli_cuda_pipe_rmsnorm` with rows that lie `xstride` and `ystride` floats apart. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_rmsnorm_s(
+    device: c_int,
+    y_dev: *mut f32,
+    x_dev: *const f32,
+    w_dev: *const f32,
+    S: c_int,
+    D: c_int,
+    eps: f32,
+    xstride: c_int,
+    ystride: c_int,
+) -> c_int {
+    let dims = [S, D, xstride, ystride];
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("pipe_rmsnorm_s", || unsafe { rmsnorm(device, [y_dev, x_dev, w_dev], dims, eps) })
+}
+
+/// `positions` is given the number of tokens.
+///
+/// # Safety
+/// Unless NULL, `v` must hold the rows.
+unsafe fn rope<'a>(
+    device: c_int,
+    v: *mut f32,
+    [rows, stride, offset, R, heads]: [c_int; 5],
+    theta: f32,
+    positions: impl FnOnce(usize) -> Result<TokenPositions<'a>>,
+) -> Result<()> {
+    let (rows, width, heads) =
+        (positive("rows", rows)?, positive("R", R)?, positive("heads", heads)?);
+    let stride = if rows == 1 { width } else { positive("stride", stride)? };
+    ensure!(offset >= 0, "offset must not be negative, got {offset}");
+    check_pointer("v_dev", v.cast::<u8>(), 0)?;
+    // SAFETY: the caller vouches for the rows.
+    let values =
+        unsafe { strided("v_dev", v.wrapping_add(offset as usize), [rows, width, stride]) }?;
+    crate::rope(&state::device(device)?, values, heads, positions(rows.div_ceil(heads))?, theta)
+}
+
+/// RoPE, in place on the `R` floats (even, up to 256) at `r*stride + offset` for each of `rows`
+/// rows, at position `pos_dev[r/heads]`. Queued.
+///
+/// Values `2j` and `2j+1` turn by `position * theta^(-2j/R)`, and land at `j` and `R/2 + j`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_rope(
+    device: c_int,
+    v_dev: *mut f32,
+    pos_dev: *const c_int,
+    rows: c_int,
+    stride: c_int,
+    offset: c_int,
+    R: c_int,
+    heads: c_int,
+    theta: f32,
+) -> c_int {
+    // SAFETY: the caller passes arrays of the documented sizes.
+    compute("pipe_rope", || unsafe {
+        rope(device, v_dev, [rows, stride, offset, R, heads], theta, |tokens| {
+            words("pos_dev", pos_dev, [1, tokens]).map(TokenPositions::Listed)
+        })
+    })
+}
+
+/// `coli_cuda_pipe_rope` at position `pos_base + r/heads`. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_rope_base(
+    device: c_int,
+    v_dev: *mut f32,
+    pos_base: c_int,
+    rows: c_int,
+    stride: c_int,
+    offset: c_int,
+    R: c_int,
+    heads: c_int,
+    theta: f32,
+) -> c_int {
+    let dims = [rows, stride, offset, R, heads];
+    // SAFETY: the caller passes an array of the documented size.
+    compute("pipe_rope_base", || unsafe {
+        rope(device, v_dev, dims, theta, |_| Ok(TokenPositions::From(pos_base)))
+    })
+}
+
+/// `gate[i] = silu(gate[i]) up[i]` for `n` floats. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_silu_mul(
+    device: c_int,
+    gate_dev: *mut f32,
+    up_dev: *const f32,
+    n: usize,
+) -> c_int {
+    // SAFETY: the caller passes `n` floats in each array.
+    compute("pipe_silu_mul", || unsafe {
+        let (gate, up) = (words("gate_dev", gate_dev, [1, n])?, words("up_dev", up_dev, [1, n])?);
+        crate::silu_mul(&state::device(device)?, gate, up)
+    })
+}
+
+/// `x[i] += t[i]` for `n` floats. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_add(
+    device: c_int,
+    x_dev: *mut f32,
+    t_dev: *const f32,
+    n: usize,
+) -> c_int {
+    // SAFETY: the caller passes `n` floats in each array.
+    compute("pipe_add", || unsafe {
+        let (x, addend) = (words("x_dev", x_dev, [1, n])?, words("t_dev", t_dev, [1, n])?);
+        crate::add(&state::device(device)?, x, addend)
+    })
+}
+
+/// `x[rows_dev[k]] += partial[k]` for `nrows` rows of `D` floats, whose targets are distinct. Queued.
+///
+/// A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_rows_add(
+    device: c_int,
+    x_dev: *mut f32,
+    partial_dev: *const f32,
+    rows_dev: *const c_int,
+    nrows: c_int,
+    D: c_int,
+) -> c_int {
+    // SAFETY: the caller passes arrays of the documented sizes, and owns the allocation of x.
+    compute("pipe_rows_add", || unsafe {
+        let (rows, width) = (positive("nrows", nrows)?, positive("D", D)?);
+        let partial = strided("partial_dev", partial_dev, [rows, width, width])?;
+        let indices = words("rows_dev", rows_dev, [1, rows])?;
+        let device = state::device(device)?;
+        let reach = device.lock()?.reach(Address(x_dev as u64))?.unwrap_or(0);
+        let x = span("x_dev", x_dev.cast(), reach.max(width * size_of::<f32>()))?;
+        crate::rows_add(&device, x, partial, indices)
+    })
+}
+
+/// Routes one row `x_dev[D]` by the floats `rw_dev[E,D]` and `rb_dev[E]`, and waits.
+///
+/// With `p = sigmoid(rw x)`, picks the `Ksel` (up to 64) largest `p + rb`, best first and ties to the
+/// lower expert, each with the weight `p`. NaN is never picked. If `topp` is between 0 and 1, the
+/// picks are sorted by weight and `*keff_host` is the fewest that make up that share; otherwise it
+/// is `Ksel`. Those first picks are divided by their sum if `norm_topk`, and times `routed_scale`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_router(
+    device: c_int,
+    x_dev: *const f32,
+    rw_dev: *const c_void,
+    rb_dev: *const c_void,
+    D: c_int,
+    E: c_int,
+    Ksel: c_int,
+    topp: f32,
+    norm_topk: c_int,
+    routed_scale: f32,
+    idx_host: *mut c_int,
+    w_host: *mut f32,
+    keff_host: *mut c_int,
+) -> c_int {
+    // SAFETY: the caller passes arrays of the documented sizes.
+    status("pipe_router", || unsafe {
+        let (width, experts) = (positive("D", D)?, count_up_to("E", E, MAX_EXPERTS)?);
+        let picks = positive("Ksel", Ksel)?;
+        check_pointer("idx_host", idx_host.cast::<u8>(), 0)?;
+        check_pointer("w_host", w_host.cast::<u8>(), 0)?;
+        check_pointer("keff_host", keff_host.cast::<u8>(), 0)?;
+        let route = crate::route(
+            &state::device(device)?,
+            words("x_dev", x_dev, [1, width])?,
+            words("rw_dev", rw_dev, [experts, width])?,
+            words("rb_dev", rb_dev, [1, experts])?,
+            RouterRule { picks, top_p: topp, normalise: norm_topk != 0, scale: routed_scale },
+        )?;
+        for (index, &(expert, weight)) in route.picks.iter().enumerate() {
+            store(idx_host.add(index), expert as c_int);
+            store(w_host.add(index), weight);
+        }
+        store(keff_host, route.effective as c_int);
+        Ok(())
     })
 }

@@ -1,14 +1,19 @@
-//! Uploading and freeing tensors, and the product with one.
+//! Uploading, updating and freeing tensors, and the product with one.
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
 
 use super::ColiCudaTensor;
-use super::args::{Place, check_pointer, map_rows, positive, slice, slice_mut};
+use super::args::{
+    Place, check_pointer, host_floats, map_rows, matrix_data, positive, slice, slice_mut,
+};
 use super::guard::{compute, status, value_or};
+use super::handles::TENSORS;
 use super::state;
+use crate::backend::packed_bytes;
 use crate::error::{Result, ensure};
-use crate::format::{Format, Spec};
+use crate::format::{Encoding, Spec};
+use crate::tables::{TABLE_ENTRIES, Table};
 use crate::tensor::{Reservation, Tensor};
 
 /// The arguments that describe a matrix, shared by the uploads and `matmul`.
@@ -21,7 +26,7 @@ struct Upload {
 }
 
 fn spec(fmt: c_int, I: c_int, O: c_int, gs: c_int) -> Result<Spec> {
-    Spec::new(Format::from_code(fmt, gs)?, positive("I", I)?, positive("O", O)?)
+    Spec::encoded(Encoding::from_code(fmt, gs)?, positive("I", I)?, positive("O", O)?)
 }
 
 impl Upload {
@@ -39,15 +44,11 @@ impl Upload {
             ensure!(spec.scale_bytes() == 0 || !self.scales.is_null(), "scales is NULL");
             let reservation = Reservation::new(&device, spec)?;
             // SAFETY: the caller passes a whole matrix.
-            let (weights, scales) = unsafe {
-                (
-                    slice("weights", self.weights.cast(), spec.weight_bytes())?,
-                    slice("scales", self.scales.cast(), spec.scale_bytes())?,
-                )
-            };
-            *handle = state::register(reservation.fill(weights, scales)?);
+            let (weights, scales) =
+                unsafe { matrix_data(spec, self.weights.cast(), self.scales.cast()) }?;
+            *handle = TENSORS.insert(reservation.fill(weights, scales)?);
         }
-        let tensor = state::tensor("tensor", *handle)?;
+        let tensor = TENSORS.get("tensor", *handle)?;
         let (held, home) = (tensor.spec(), tensor.device().ordinal());
         ensure!(held == spec, "the handle does not match: it holds {held}, not {spec}");
         ensure!(
@@ -58,6 +59,30 @@ impl Upload {
         ensure!(*tensor.device() == device, "stale handle: device {home} has been shut down since");
         Ok(tensor)
     }
+}
+
+/// Gives every open device the 256 x 4 bytes of format 6's grid. That format is refused until then.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_e8_set_grid(grid: *const c_void) -> c_int {
+    status("e8_set_grid", || {
+        // SAFETY: the caller passes a whole grid.
+        let grid = unsafe { slice("grid", grid.cast(), 1) }?;
+        set_table(Table::E8Grid(&grid[0]))
+    })
+}
+
+/// Gives every open device the 256 values of format 8's bytes. That format is refused until then.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_fp8_set_lut(lut: *const f32) -> c_int {
+    status("fp8_set_lut", || {
+        // SAFETY: the caller passes a whole table.
+        let bytes = unsafe { host_floats("lut", lut, TABLE_ENTRIES) }?;
+        set_table(Table::Fp8Values(&bytemuck::pod_read_unaligned(bytes)))
+    })
+}
+
+fn set_table(table: Table) -> Result<()> {
+    state::devices()?.iter().try_for_each(|device| device.set_table(table))
 }
 
 /// `coli_cuda_tensor_upload_g` without a group size, so for every format but 4.
@@ -80,8 +105,9 @@ pub unsafe extern "C" fn coli_cuda_tensor_upload(
 
 /// If `*tensor` is NULL, copies a matrix of `O` rows and `I` columns to `device` and sets it.
 ///
-/// `fmt` is 0 (f32, no scales), 1 (int8), 2 (int4) or 3 (int2), each with a scale per row, or 4
-/// (int4 with a scale for every `gs` columns). The copy has finished on return.
+/// `fmt` is 0 (f32, no scales), 1 (int8), 2 (int4) or 3 (int2), each with a scale per row, 4 (int4
+/// with a scale for every `gs` columns), 6 (E8, no scales), 7 (MXFP4, whose scales are bytes, and
+/// `I` at least 32) or 8 (FP8). The copy has finished on return.
 ///
 /// If `*tensor` is set, ignores the data pointers and succeeds if the other arguments match it.
 #[unsafe(no_mangle)]
@@ -131,18 +157,53 @@ pub unsafe extern "C" fn coli_cuda_matmul(
             });
             if result.is_err() && was_empty {
                 // A failed call changes nothing, so it takes back its own upload.
-                drop(state::unregister(tensor.replace(std::ptr::null_mut())));
+                drop(TENSORS.remove("tensor", tensor.replace(std::ptr::null_mut())));
             }
             result
         }
     })
 }
 
+/// Replaces a tensor's weights by others of the same shape and format, and waits for the copy.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_tensor_update(
+    tensor: *mut ColiCudaTensor,
+    weights: *const c_void,
+    scales: *const f32,
+) -> c_int {
+    // SAFETY: the caller passes a whole matrix.
+    status("tensor_update", || unsafe { update(tensor, weights, scales) })
+}
+
+/// Another name for `coli_cuda_tensor_update`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_tensor_overwrite(
+    tensor: *mut ColiCudaTensor,
+    weights: *const c_void,
+    scales: *const f32,
+) -> c_int {
+    // SAFETY: the caller passes a whole matrix.
+    status("tensor_overwrite", || unsafe { update(tensor, weights, scales) })
+}
+
+/// # Safety
+/// The pointers must be NULL or valid for the tensor's matrix.
+unsafe fn update(
+    handle: *mut ColiCudaTensor,
+    weights: *const c_void,
+    scales: *const f32,
+) -> Result<()> {
+    let tensor = TENSORS.get("tensor", handle)?;
+    // SAFETY: the caller vouches for the matrix.
+    let (weights, scales) = unsafe { matrix_data(tensor.spec(), weights.cast(), scales.cast()) }?;
+    tensor.update(weights, scales)
+}
+
 /// Frees a tensor, also after `coli_cuda_shutdown`. NULL and freed handles are ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn coli_cuda_tensor_free(tensor: *mut ColiCudaTensor) {
     if !tensor.is_null() {
-        status("tensor_free", || state::unregister(tensor).map(drop));
+        status("tensor_free", || TENSORS.remove("tensor", tensor).map(drop));
     }
 }
 
@@ -150,6 +211,23 @@ pub extern "C" fn coli_cuda_tensor_free(tensor: *mut ColiCudaTensor) {
 #[unsafe(no_mangle)]
 pub extern "C" fn coli_cuda_tensor_bytes(tensor: *const ColiCudaTensor) -> usize {
     query("tensor_bytes", tensor, 0, |tensor| tensor.spec().bytes())
+}
+
+/// The device memory that a tensor really takes, padding included; 0 for NULL.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_tensor_vram(tensor: *const ColiCudaTensor) -> usize {
+    query("tensor_vram", tensor, 0, Tensor::footprint)
+}
+
+/// The device memory that `bytes` of tensor data take, averaged over many tensors.
+#[unsafe(no_mangle)]
+pub extern "C" fn coli_cuda_alloc_footprint(bytes: usize) -> usize {
+    value_or("alloc_footprint", bytes, || {
+        let largest = state::with_devices(|devices| {
+            devices.iter().map(|device| device.info().footprint(bytes)).max()
+        });
+        Ok(largest.unwrap_or(packed_bytes(bytes)))
+    })
 }
 
 /// The ordinal of a tensor's device; -1 for NULL.
@@ -160,7 +238,7 @@ pub extern "C" fn coli_cuda_tensor_device(tensor: *const ColiCudaTensor) -> c_in
 
 /// Asking about NULL is not an error: hosts do it for every tensor that is not resident.
 fn query<T>(
-    name: &str,
+    name: &'static str,
     handle: *const ColiCudaTensor,
     absent: T,
     read: impl FnOnce(&Tensor) -> T,
@@ -168,5 +246,5 @@ fn query<T>(
     if handle.is_null() {
         return absent;
     }
-    value_or(name, absent, || Ok(read(&*state::tensor("tensor", handle)?)))
+    value_or(name, absent, || Ok(read(&*TENSORS.get("tensor", handle)?)))
 }

@@ -1,7 +1,11 @@
-//! Causal absorbed (MLA) attention.
+//! Causal absorbed (MLA) attention, alone or followed by its output projection.
 
-use super::rows::{Chunking, Rows};
-use crate::backend::{Attention, AttentionShape, Backend, WORKSPACE_BYTES};
+use super::matmul::Product;
+use super::ragged_cache::MAX_KEYS;
+use super::rows::{Chunk, Chunking, Rows};
+use crate::backend::{
+    Address, Attention, AttentionShape, Backend, INTERIM_BYTES, MAX_REQUEST_ROWS, WORKSPACE_BYTES,
+};
 use crate::error::{Result, checked_size, ensure};
 use crate::operand::{DeviceSpan, Input, Output};
 use crate::tensor::Tensor;
@@ -20,6 +24,29 @@ pub struct Cache<'a> {
     pub tokens: usize,
 }
 
+impl Cache<'_> {
+    fn check(&self, shape: &AttentionShape) -> Result<()> {
+        ensure!(self.tokens <= i32::MAX as usize, "T must be a 32-bit integer");
+        self.latent.check_shape("latent", self.tokens, shape.latent)?;
+        self.rope.check_shape("rope", self.tokens, shape.rope)
+    }
+
+    fn check_memory(&self, rows: &Rows, backend: &mut dyn Backend) -> Result<()> {
+        rows.check_input("latent", &self.latent, backend)?;
+        rows.check_input("rope", &self.rope, backend)
+    }
+}
+
+/// One of the independent sequences of [`attention_ragged`].
+#[derive(Clone, Copy)]
+pub struct Sequence<'a> {
+    /// Names the device copy of a host cache. Any value gives the right result, and the same one
+    /// for the same sequence gives it fastest.
+    pub key: usize,
+    /// The whole history, all of which the query sees.
+    pub cache: Cache<'a>,
+}
+
 /// Attends from the last `queries` positions of the cache, each seeing itself and all before it.
 ///
 /// `q` is `[queries, heads, plain + rope]` and `context` is `[queries, heads, value]`. For each
@@ -32,35 +59,127 @@ pub fn attention(
     context: Output,
     queries: usize,
 ) -> Result<()> {
-    check_shape(kv_b, &shape)?;
-    ensure!(
-        queries <= cache.tokens,
-        "T must be at least S, got T={} and S={queries}",
-        cache.tokens
-    );
-    ensure!(cache.tokens <= i32::MAX as usize, "T must be a 32-bit integer");
-    cache.latent.check_shape("latent", cache.tokens, shape.latent)?;
-    cache.rope.check_shape("rope", cache.tokens, shape.rope)?;
-    let widths = (shape.heads * (shape.plain + shape.rope), shape.heads * shape.value);
-    let rows = Rows::new(q, context, queries, widths)?;
+    Heads::new(kv_b, None, shape)?.run_causal(cache, q, context, queries)
+}
 
+/// [`attention`], with each query's context multiplied by `o_proj` before it leaves the device.
+pub fn attention_project(
+    [kv_b, o_proj]: [&Tensor; 2],
+    shape: AttentionShape,
+    cache: Cache,
+    q: Input,
+    output: Output,
+    queries: usize,
+) -> Result<()> {
+    Heads::new(kv_b, Some(o_proj), shape)?.run_causal(cache, q, output, queries)
+}
+
+/// [`attention_project`] for one query from each of up to 512 sequences.
+pub fn attention_ragged(
+    [kv_b, o_proj]: [&Tensor; 2],
+    shape: AttentionShape,
+    sequences: &[Sequence],
+    q: Input,
+    output: Output,
+) -> Result<()> {
+    let heads = Heads::new(kv_b, Some(o_proj), shape)?;
+    let count = sequences.len();
+    ensure!((1..=MAX_KEYS).contains(&count), "S must be 1 to {MAX_KEYS}, got {count}");
+    sequences.iter().try_for_each(|sequence| sequence.cache.check(&shape))?;
+    let rows = Rows::new(q, output, count, heads.widths)?;
+
+    let mut copies = kv_b.ragged.lock();
     let mut backend = kv_b.device().lock()?;
-    rows.check_input("latent", &cache.latent, &mut *backend)?;
-    rows.check_input("rope", &cache.rope, &mut *backend)?;
-    let cache = make_resident(cache, &mut *backend)?;
-    let chunking = Chunking { efficient_rows: EFFICIENT_QUERIES, ..Chunking::default() };
-    rows.run(&mut *backend, chunking, None, |backend, chunk| {
-        backend.attention(&Attention {
-            weights: kv_b.weights(),
-            shape,
-            queries: chunk.rows.len(),
-            first_visible: cache.tokens - queries + chunk.rows.start + 1,
-            input: chunk.input,
-            output: chunk.output,
-            latent: cache.latent,
-            rope: cache.rope,
+    sequences.iter().try_for_each(|sequence| sequence.cache.check_memory(&rows, &mut *backend))?;
+    let result = heads.run(&mut *backend, rows, |backend, chunk, context| {
+        for (index, sequence) in sequences[chunk.rows.clone()].iter().enumerate() {
+            let cache = copies.refresh((kv_b.device(), backend), sequence.key, sequence.cache)?;
+            let input = chunk.input.plus_floats(index * heads.widths.0);
+            let output = context.plus_floats(index * heads.context_width());
+            backend.attention(&heads.request(cache, 1, cache.tokens, input, output))?;
+        }
+        Ok(())
+    });
+    drop(backend);
+    copies.free_retired();
+    result
+}
+
+/// An attention layer's matrices and dimensions, known to fit together.
+struct Heads<'a> {
+    kv_b: &'a Tensor,
+    projection: Option<Product>,
+    shape: AttentionShape,
+    /// The floats of one query, and of its result.
+    widths: (usize, usize),
+}
+
+impl<'a> Heads<'a> {
+    fn new(kv_b: &'a Tensor, o_proj: Option<&Tensor>, shape: AttentionShape) -> Result<Self> {
+        check_shape(kv_b, &shape)?;
+        let widths = (shape.heads * (shape.plain + shape.rope), shape.heads * shape.value);
+        let mut heads = Self { kv_b, projection: None, shape, widths };
+        if let Some(o_proj) = o_proj {
+            let spec = o_proj.spec();
+            ensure!(spec.cols() == widths.1, "o_proj is {spec}, but needs I=H*V={}", widths.1);
+            ensure!(o_proj.device() == kv_b.device(), "o_proj is not on the device of kv_b");
+            heads.projection = Some(Product::new(o_proj.weights())?);
+            heads.widths.1 = spec.rows();
+        }
+        Ok(heads)
+    }
+
+    fn context_width(&self) -> usize {
+        self.shape.heads * self.shape.value
+    }
+
+    fn request<'c>(
+        &self,
+        Cache { latent, rope, .. }: Cache<'c>,
+        queries: usize,
+        first_visible: usize,
+        input: Address,
+        output: Address,
+    ) -> Attention<'c> {
+        let (weights, shape) = (self.kv_b.weights(), self.shape);
+        Attention { weights, shape, queries, first_visible, input, output, latent, rope }
+    }
+
+    fn run_causal(&self, cache: Cache, q: Input, output: Output, queries: usize) -> Result<()> {
+        let tokens = cache.tokens;
+        ensure!(queries <= tokens, "T must be at least S, got T={tokens} and S={queries}");
+        cache.check(&self.shape)?;
+        let rows = Rows::new(q, output, queries, self.widths)?;
+        let backend = &mut *self.kv_b.device().lock()?;
+        cache.check_memory(&rows, backend)?;
+        let cache = make_resident(cache, backend)?;
+        self.run(backend, rows, |backend, chunk, context| {
+            let visible = tokens - queries + chunk.rows.start + 1;
+            backend.attention(&self.request(cache, chunk.rows.len(), visible, chunk.input, context))
         })
-    })
+    }
+
+    /// Calls `attend` to queue each chunk's context at the given address, and projects that.
+    fn run(
+        &self,
+        backend: &mut dyn Backend,
+        rows: Rows,
+        mut attend: impl FnMut(&mut dyn Backend, &Chunk, Address) -> Result<()>,
+    ) -> Result<()> {
+        let context_bytes = self.context_width() * size_of::<f32>();
+        let mut chunking = Chunking { efficient_rows: EFFICIENT_QUERIES, ..Chunking::default() };
+        if self.projection.is_some() {
+            chunking.max_rows = MAX_REQUEST_ROWS.min(INTERIM_BYTES / context_bytes);
+        }
+        rows.run(backend, chunking, None, |backend, chunk| {
+            let Some(projection) = &self.projection else {
+                return attend(backend, chunk, chunk.output);
+            };
+            let context = backend.interim(chunk.rows.len() * context_bytes)?;
+            attend(backend, chunk, context)?;
+            projection.queue(backend, context, chunk.output, chunk.rows.len())
+        })
+    }
 }
 
 fn check_shape(kv_b: &Tensor, shape: &AttentionShape) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The product of activation rows with one resident matrix.
 
 use super::rows::{Chunking, Rows};
-use crate::backend::{Job, Products};
+use crate::backend::{Address, Backend, Job, Precision, Products, Weights};
 use crate::error::Result;
 use crate::operand::{Input, Output};
 use crate::settings;
@@ -9,17 +9,36 @@ use crate::tensor::Tensor;
 
 /// `y[s][o] = Σᵢ x[s][i] · W[o][i]` for each of `rows` rows.
 pub fn matmul(tensor: &Tensor, x: Input, y: Output, rows: usize) -> Result<()> {
-    let weights = tensor.weights();
-    let rows = Rows::new(x, y, rows, (weights.spec.cols(), weights.spec.rows()))?;
-    let precision = settings::precision()?;
-    rows.run(&mut *tensor.device().lock()?, Chunking::default(), None, |backend, chunk| {
-        backend.products(&Products {
-            jobs: &[Job { weights, input_row: 0, output_row: 0, rows: chunk.rows.len() }],
-            input: chunk.input,
-            gate: None,
-            gather: None,
-            output: chunk.output,
-            precision,
+    let spec = tensor.spec();
+    let rows = Rows::new(x, y, rows, (spec.cols(), spec.rows()))?;
+    Product::new(tensor.weights())?.run(&mut *tensor.device().lock()?, rows)
+}
+
+/// One matrix, at the precision that the settings ask for.
+pub(super) struct Product {
+    weights: Weights,
+    precision: Precision,
+}
+
+impl Product {
+    pub fn new(weights: Weights) -> Result<Self> {
+        Ok(Self { weights, precision: settings::precision()? })
+    }
+
+    pub fn run(&self, backend: &mut dyn Backend, rows: Rows) -> Result<()> {
+        rows.run(backend, Chunking::default(), None, |backend, chunk| {
+            self.queue(backend, chunk.input, chunk.output, chunk.rows.len())
         })
-    })
+    }
+
+    pub fn queue(
+        &self,
+        backend: &mut dyn Backend,
+        input: Address,
+        output: Address,
+        rows: usize,
+    ) -> Result<()> {
+        let jobs = [Job { weights: self.weights, input_row: 0, output_row: 0, rows }];
+        backend.products(&Products::plain(&jobs, input, output, self.precision))
+    }
 }

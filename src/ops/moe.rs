@@ -1,7 +1,8 @@
 //! A whole routed layer: each token crosses the bus once, however many experts it visits.
 
-use super::experts::{Assignment, Expert, ExpertPass, MAX_GROUP};
-use super::rows::{Chunk, Chunking, Rows};
+use super::expert_pass::{Assignment, ExpertPass};
+use super::experts::{Expert, MAX_GROUP};
+use super::rows::{Chunk, Chunking, Rows, drain_on_error};
 use crate::backend::{Backend, Combine, Precision, Term, WORKSPACE_BYTES};
 use crate::device::{BackendGuard, Device};
 use crate::error::{Error, Result, checked_size, ensure, try_zeroed};
@@ -50,17 +51,11 @@ pub fn moe(
     let mut backends =
         layer.devices.iter().map(|device| device.lock()).collect::<Result<Vec<_>>>()?;
     let result = layer.run_across(&mut backends, rows);
-    if result.is_err() {
-        for backend in &mut backends {
-            // Leaves the lanes idle for the next call. The first error is the one worth reporting.
-            let _ = backend.sync();
-        }
-    }
-    result
+    backends.iter_mut().fold(result, |result, backend| drain_on_error(&mut **backend, result))
 }
 
 /// A table and a routing that are known to fit together.
-struct Layer<'a> {
+pub(super) struct Layer<'a> {
     table: &'a [Option<Expert<'a>>],
     routing: Routing<'a>,
     first: Expert<'a>,
@@ -70,7 +65,11 @@ struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    fn new(table: &'a [Option<Expert<'a>>], routing: Routing<'a>, tokens: usize) -> Result<Self> {
+    pub fn new(
+        table: &'a [Option<Expert<'a>>],
+        routing: Routing<'a>,
+        tokens: usize,
+    ) -> Result<Self> {
         let (count, top_k) = (table.len(), routing.top_k);
         ensure!(
             (1..=MAX_EXPERTS).contains(&count),
@@ -120,7 +119,7 @@ impl<'a> Layer<'a> {
     }
 
     /// Queues the weighted sum of those picks of the chunk whose experts are on `device`.
-    fn queue(&self, backend: &mut dyn Backend, device: &Device, chunk: &Chunk) -> Result<()> {
+    pub fn queue(&self, backend: &mut dyn Backend, device: &Device, chunk: &Chunk) -> Result<()> {
         let top_k = self.routing.top_k;
         let range = chunk.rows.start * top_k..chunk.rows.end * top_k;
         let ids = &self.routing.ids[range.clone()];
@@ -131,8 +130,9 @@ impl<'a> Layer<'a> {
             .collect();
         picks.sort_by_key(|&(pick, _)| ids[pick]);
 
-        let pass_rows = (HIDDEN_BYTES / self.first.hidden_row_bytes()).clamp(1, picks.len().max(1));
-        let hidden_bytes = pass_rows * self.first.hidden_row_bytes();
+        let hidden_row_bytes = self.first.matrices().hidden_row_bytes();
+        let pass_rows = (HIDDEN_BYTES / hidden_row_bytes).clamp(1, picks.len().max(1));
+        let hidden_bytes = pass_rows * hidden_row_bytes;
         let hidden = backend.workspace(hidden_bytes + picks.len() * self.output_row_bytes())?;
         let outputs = hidden + hidden_bytes;
         let mut done = 0;
@@ -150,6 +150,8 @@ impl<'a> Layer<'a> {
                 hidden,
                 output: outputs + done * self.output_row_bytes(),
                 precision: self.precision,
+                activation: None,
+                pinned: false,
             };
             pass.queue(backend)?;
             done += inputs.assignments.iter().map(|assignment| assignment.rows).sum::<usize>();
@@ -195,20 +197,21 @@ impl<'a> Layer<'a> {
 
 /// The experts of one pass and the tokens that each reads.
 #[derive(Default)]
-struct PassInputs<'a> {
-    assignments: Vec<Assignment<'a>>,
+struct PassInputs {
+    assignments: Vec<Assignment>,
     tokens: Vec<u32>,
 }
 
-impl<'a> PassInputs<'a> {
+impl PassInputs {
     /// An expert with the same tokens as the one before it shares that one's input rows.
-    fn add(&mut self, expert: Expert<'a>, tokens: impl ExactSizeIterator<Item = u32> + Clone) {
+    fn add(&mut self, expert: Expert, tokens: impl ExactSizeIterator<Item = u32> + Clone) {
         let rows = tokens.len();
         let previous = self.assignments.last().map_or(0, |assignment| assignment.input_row);
         if !tokens.clone().eq(self.tokens[previous..].iter().copied()) {
             self.tokens.extend(tokens);
         }
-        self.assignments.push(Assignment { expert, input_row: self.tokens.len() - rows, rows });
+        let input_row = self.tokens.len() - rows;
+        self.assignments.push(Assignment { expert: expert.matrices(), input_row, rows });
     }
 
     /// `None` if the rows are already in order, as they are for a single token.

@@ -60,6 +60,11 @@ pub(super) struct Chunk {
     pub output: Address,
 }
 
+/// Leaves the lanes idle for the next call. The first error is the one worth reporting.
+pub(super) fn drain_on_error<T>(backend: &mut dyn Backend, result: Result<T>) -> Result<T> {
+    result.inspect_err(|_| drop(backend.sync()))
+}
+
 /// The input and output of one call, checked to have the same number of rows.
 pub(super) struct Rows<'a> {
     input: Input<'a>,
@@ -79,14 +84,20 @@ impl<'a> Rows<'a> {
         count: usize,
         widths: (usize, usize),
     ) -> Result<Self> {
-        input.check_shape("the input", count, widths.0)?;
+        let rows = Self::deferred(input, count, widths)?;
         output.as_input().check_shape("the output", count, widths.1)?;
+        Ok(Self { output, ..rows })
+    }
+
+    /// For a host output that a later call collects. Such rows can be staged, but not run.
+    pub fn deferred(input: Input<'a>, count: usize, widths: (usize, usize)) -> Result<Self> {
+        input.check_shape("the input", count, widths.0)?;
         Ok(Self {
             input,
-            output,
+            output: Output::Host(&mut []),
             count,
             input_row_bytes: widths.0 * size_of::<f32>(),
-            output_row_bytes: widths.1 * size_of::<f32>(),
+            output_row_bytes: widths.1.saturating_mul(size_of::<f32>()),
             broadcast: false,
         })
     }
@@ -168,11 +179,7 @@ impl<'a> Rows<'a> {
             Some(times) => self.run_timed(backend, chunking, times, &mut work),
             None => self.run_overlapped(backend, chunking, &mut work),
         };
-        if result.is_err() {
-            // Leaves the lanes idle for the next call. The first error is the one worth reporting.
-            let _ = backend.sync();
-        }
-        result
+        drain_on_error(backend, result)
     }
 
     fn run_overlapped(

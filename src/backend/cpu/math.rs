@@ -1,14 +1,13 @@
-//! The compute primitives as plain loops, written to be obviously right.
+//! Products, weighted sums and attention as plain loops, written to be obviously right.
 
+use super::arrays::silu;
+use super::decode::dot;
 use super::{address_of, read_row, weight_row, write_row};
 use crate::backend::{Attention, AttentionShape, Combine, Job, Precision, Products};
-use crate::format::Format;
+use crate::format::{Encoding, Format};
+use crate::tables::Tables;
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
-    a.iter().zip(b).map(|(a, b)| a * b).sum()
-}
-
-fn add_scaled(sum: &mut [f64], factor: f64, values: &[f64]) {
+pub(super) fn add_scaled(sum: &mut [f64], factor: f64, values: &[f64]) {
     for (sum, value) in sum.iter_mut().zip(values) {
         *sum += factor * value;
     }
@@ -36,24 +35,24 @@ fn activation_row(request: &Products, job: &Job, index: usize) -> Vec<f64> {
     let mut values = read_row(request.input, row, cols);
     if let Some(gate) = request.gate {
         for (value, gate) in values.iter_mut().zip(read_row(gate, row, cols)) {
-            *value *= gate / (1.0 + (-gate).exp());
+            *value *= silu(gate);
         }
     }
-    if job.weights.spec.format() != Format::F32 {
+    if !matches!(job.weights.spec.encoding(), Encoding::Plain(Format::F32) | Encoding::Fp8) {
         round_row(&mut values, request.precision);
     }
     values
 }
 
-pub(super) fn products(request: &Products) {
+pub(super) fn products(request: &Products, tables: &Tables) {
     for job in request.jobs {
         let inputs: Vec<_> =
             (0..job.rows).map(|index| activation_row(request, job, index)).collect();
         let mut outputs = vec![Vec::new(); job.rows];
         for row in 0..job.weights.spec.rows() {
-            let weights = weight_row(job.weights, row);
+            let weights = weight_row(job.weights, tables, row);
             for (output, input) in outputs.iter_mut().zip(&inputs) {
-                output.push(dot(&weights, input));
+                output.push(weights.dot(input));
             }
         }
         for (index, output) in outputs.iter().enumerate() {
@@ -75,7 +74,7 @@ pub(super) fn combine(request: &Combine) {
     }
 }
 
-pub(super) fn attention(request: &Attention) {
+pub(super) fn attention(request: &Attention, tables: &Tables) {
     let AttentionShape { heads, plain, rope, value, latent, scale } = request.shape;
     let tokens = 0..request.first_visible + request.queries - 1;
     let cache = |input, width| -> Vec<_> {
@@ -84,7 +83,8 @@ pub(super) fn attention(request: &Attention) {
     let (latents, ropes) = (cache(request.latent, latent), cache(request.rope, rope));
     for head in 0..heads {
         let rows = head * (plain + value)..(head + 1) * (plain + value);
-        let weights: Vec<_> = rows.map(|row| weight_row(request.weights, row)).collect();
+        let weights: Vec<_> =
+            rows.map(|row| weight_row(request.weights, tables, row).values()).collect();
         let (key_weights, value_weights) = weights.split_at(plain);
         for query in 0..request.queries {
             let q = read_row(request.input, query * heads + head, plain + rope);

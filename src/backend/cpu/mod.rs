@@ -1,16 +1,21 @@
 //! The reference backend: host memory stands in for the device, and sums are f64.
 
+mod arrays;
+mod decode;
 mod math;
 
 use std::collections::BTreeMap;
 
+use self::decode::Row;
+use super::arrays::ArrayOp;
 use super::{
-    Address, Attention, Backend, Cargo, Ceilings, Combine, DeviceInfo, LANES, MemInfo, Products,
-    Weights,
+    Address, Attention, Backend, Cargo, Ceilings, Combine, DeviceInfo, LANES, Mark, MemInfo,
+    Products, Weights,
 };
 use crate::error::{Error, Result, try_zeroed};
 use crate::format::{Spec, float_at};
 use crate::operand::Input;
+use crate::tables::Tables;
 
 /// What each reference device reports and enforces, so that running out can be tested.
 const TOTAL_BYTES: usize = 16 << 30;
@@ -21,8 +26,10 @@ pub(crate) struct CpuBackend {
     allocations: BTreeMap<Address, (Vec<f32>, usize)>,
     allocated_bytes: usize,
     workspace: Vec<f32>,
+    interim: Vec<f32>,
+    tables: Tables,
     /// The input and output of each lane.
-    lanes: [(Vec<f32>, Vec<f32>); LANES],
+    lanes: [(Vec<f32>, Vec<f32>); LANES + 1],
 }
 
 /// Replaces `buffer` by one of `bytes` bytes and returns its address.
@@ -53,10 +60,10 @@ fn write_row(address: Address, row: usize, values: &[f64]) {
     write(address.plus_floats(row * values.len()), bytemuck::cast_slice(&rounded));
 }
 
-fn weight_row(weights: Weights, row: usize) -> Vec<f64> {
+fn weight_row(weights: Weights, tables: &Tables, row: usize) -> Row {
     let spec = weights.spec;
     let (packed, scales) = view(weights.address, spec.bytes()).split_at(spec.weight_bytes());
-    spec.decode_row(packed, scales, row)
+    Row::decode(spec, packed, scales, tables, row)
 }
 
 fn address_of(input: Input) -> Address {
@@ -74,6 +81,8 @@ impl Backend for CpuBackend {
             capability: (0, 0),
             multiprocessors: 0,
             tier: None,
+            integrated: false,
+            page_bytes: None,
         }
     }
 
@@ -87,7 +96,12 @@ impl Backend for CpuBackend {
 
     fn close(&mut self) {
         self.workspace = Vec::new();
+        self.interim = Vec::new();
         self.lanes = Default::default();
+    }
+
+    fn share(&self, pieces: usize, work: &(dyn Fn(usize) + Sync)) {
+        (0..pieces).for_each(work);
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Address> {
@@ -107,27 +121,50 @@ impl Backend for CpuBackend {
         }
     }
 
-    fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool> {
+    fn alloc_packed(&mut self, bytes: usize) -> Result<Address> {
+        self.alloc(bytes)
+    }
+
+    fn free_packed(&mut self, address: Address, _bytes: usize) {
+        self.free(address);
+    }
+
+    fn reach(&mut self, address: Address) -> Result<Option<usize>> {
         let before = self.allocations.range(..=address).next_back();
-        Ok(before.is_some_and(|(&start, &(_, size))| address + bytes <= start + size))
+        Ok(before.and_then(|(&start, &(_, size))| address.bytes_until(start + size)))
     }
 
     fn workspace(&mut self, bytes: usize) -> Result<Address> {
         refill(&mut self.workspace, bytes)
     }
 
-    fn reserve_weights(&mut self, spec: Spec) -> Result<Weights> {
-        Ok(Weights { spec, address: self.alloc(spec.bytes())? })
+    fn interim(&mut self, bytes: usize) -> Result<Address> {
+        refill(&mut self.interim, bytes)
+    }
+
+    fn pin(&mut self, _host: Address, _bytes: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn unpin(&mut self, _host: Address) {}
+
+    fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    fn set_tables(&mut self, tables: Tables) -> Result<()> {
+        self.tables = tables;
+        Ok(())
+    }
+
+    fn resident_bytes(&self, spec: Spec) -> usize {
+        spec.bytes()
     }
 
     fn write_weights(&mut self, target: Weights, weights: &[u8], scales: &[u8]) -> Result<()> {
         write(target.address, weights);
         write(target.address + weights.len(), scales);
         Ok(())
-    }
-
-    fn free_weights(&mut self, weights: Weights) {
-        self.free(weights.address);
     }
 
     fn upload(&mut self, target: Address, source: &[u8]) -> Result<()> {
@@ -140,7 +177,19 @@ impl Backend for CpuBackend {
         Ok(())
     }
 
+    fn copy_across(&mut self, target: Address, source: Address, bytes: usize) -> Result<()> {
+        self.upload(target, view(source, bytes))
+    }
+
     fn sync(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn mark(&mut self) -> Result<Mark> {
+        Ok(Mark(0))
+    }
+
+    fn follow(&mut self, _mark: Mark) -> Result<()> {
         Ok(())
     }
 
@@ -161,7 +210,7 @@ impl Backend for CpuBackend {
     }
 
     fn products(&mut self, request: &Products) -> Result<()> {
-        math::products(request);
+        math::products(request, &self.tables);
         Ok(())
     }
 
@@ -171,7 +220,12 @@ impl Backend for CpuBackend {
     }
 
     fn attention(&mut self, request: &Attention) -> Result<()> {
-        math::attention(request);
+        math::attention(request, &self.tables);
+        Ok(())
+    }
+
+    fn apply(&mut self, op: &ArrayOp) -> Result<()> {
+        arrays::apply(op);
         Ok(())
     }
 }

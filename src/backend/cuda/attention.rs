@@ -56,6 +56,7 @@ impl Engine {
         let state = |(mixed, stats)| SoftmaxState { mixed: at(mixed), stats: at(stats) };
         Ok(AttentionParams {
             layout: Layout::of(request.weights.spec),
+            tables: self.tables.address.as_ptr(),
             weights: request.weights.address.as_ptr(),
             q: std::ptr::null(),
             context: std::ptr::null_mut(),
@@ -94,7 +95,7 @@ impl Engine {
             Input::Host(bytes) => {
                 let target =
                     self.workspace.at_least(tokens.len() * (latent_bytes + rope_bytes))? + offset;
-                self.main.send(target, &bytes[tokens.start * row_bytes..tokens.end * row_bytes])?;
+                self.upload(target, &bytes[tokens.start * row_bytes..tokens.end * row_bytes])?;
                 Ok(target)
             }
         };

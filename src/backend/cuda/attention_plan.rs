@@ -139,20 +139,20 @@ mod tests {
 
     use super::*;
 
-    const HOPPER: Abilities =
-        Abilities { tier: Tier::Wgmma, tiled_mma: true, s4: false, multiprocessors: 132 };
-
     fn shape(heads: usize, latent: usize) -> AttentionShape {
         AttentionShape { heads, plain: 192, rope: 64, value: 256, latent, scale: 1.0 }
     }
 
     #[test]
     fn decode_splits_the_cache_and_prefill_does_not() {
-        let decode = Plan::new(shape(64, 512), 1, 32768, &HOPPER);
+        let decode = Plan::new(shape(64, 512), 1, 32768, &Abilities::of_tier(Tier::Wgmma));
         assert_eq!((decode.attend, decode.attend(1).blocks), (Kernel::Attend(32), 128));
-        let prefill = Plan::new(shape(64, 512), 512, 2048, &HOPPER);
+        let prefill = Plan::new(shape(64, 512), 512, 2048, &Abilities::of_tier(Tier::Wgmma));
         assert_eq!((prefill.splits, prefill.merge(256)), (0, None));
-        assert_eq!(Plan::new(shape(64, 516), 512, 2048, &HOPPER).attend, Kernel::AttendAny);
+        assert_eq!(
+            Plan::new(shape(64, 516), 512, 2048, &Abilities::of_tier(Tier::Wgmma)).attend,
+            Kernel::AttendAny
+        );
     }
 
     proptest! {
@@ -165,7 +165,7 @@ mod tests {
             queries in 1..100_000usize,
             earlier in 0..2_000_000usize,
         ) {
-            let plan = Plan::new(shape(heads, latent), queries, earlier + queries, &HOPPER);
+            let plan = Plan::new(shape(heads, latent), queries, earlier + queries, &Abilities::of_tier(Tier::Wgmma));
             prop_assert!((1..=queries).contains(&plan.batch_queries));
             prop_assert!(plan.offsets().end * 4 <= SCRATCH_BYTES);
             prop_assert!(window_tokens(&plan.shape) * (latent + 64) * 4 <= WORKSPACE_BYTES);

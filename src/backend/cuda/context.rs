@@ -8,12 +8,12 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{
-    CUcontext, CUdevice_attribute, CUevent, CUevent_flags, CUmemorytype, CUpointer_attribute,
-    CUstream, CUstream_flags,
+    CU_MEMHOSTREGISTER_DEVICEMAP, CU_MEMHOSTREGISTER_PORTABLE, CUcontext, CUdevice_attribute,
+    CUevent, CUevent_flags, CUmemorytype, CUpointer_attribute, CUstream, CUstream_flags,
 };
 
 use super::driver::{Driver, NOT_READY, Status, call};
-use crate::backend::{Address, DeviceInfo, MemInfo};
+use crate::backend::{Address, DeviceInfo, Mark, MemInfo};
 use crate::error::Result;
 
 /// A driver handle.
@@ -74,7 +74,7 @@ impl Context {
         Ok(value as u32)
     }
 
-    /// The GPU's description, without a tier.
+    /// The GPU's description, without a tier or a page size.
     pub fn describe(&self) -> Result<DeviceInfo> {
         use CUdevice_attribute::*;
         let mut name = [0u8; 256];
@@ -92,6 +92,8 @@ impl Context {
             ),
             multiprocessors: self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             tier: None,
+            integrated: self.attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+            page_bytes: None,
         })
     }
 
@@ -107,8 +109,22 @@ impl Context {
         unsafe { call!(self.driver, cuCtxSynchronize()) }
     }
 
-    /// Whether the range lies in one allocation of this GPU, or of pinned host memory.
-    pub fn can_reach(&self, address: Address, bytes: usize) -> Result<bool> {
+    pub fn pin(&self, host: Address, bytes: usize) -> Result<()> {
+        let flags = CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the driver checks the range, and neither reads nor writes it.
+        unsafe { call!(self.driver, cuMemHostRegister_v2(host.as_ptr(), bytes, flags)) }
+    }
+
+    pub fn unpin(&self, host: Address) {
+        // SAFETY: `pin` registered this address, and queued work is finished before it goes.
+        self.release(|driver| unsafe {
+            (driver.cuCtxSynchronize)();
+            (driver.cuMemHostUnregister)(host.as_ptr())
+        });
+    }
+
+    /// The rest of the allocation, of this GPU or of pinned host memory, that holds `address`.
+    pub fn reach(&self, address: Address) -> Result<Option<usize>> {
         use CUpointer_attribute::*;
         const WANTED: [CUpointer_attribute; 4] = [
             CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
@@ -132,7 +148,7 @@ impl Context {
         }?;
         let ours =
             kind == CUmemorytype::CU_MEMORYTYPE_HOST as u32 || (kind != 0 && gpu == self.gpu);
-        Ok(ours && address + bytes <= Address(start) + size)
+        Ok(address.bytes_until(Address(start) + size).filter(|_| ours))
     }
 }
 
@@ -182,8 +198,23 @@ impl Stream {
     /// Makes later work on this stream wait for what `other` has queued so far.
     pub fn follow(&self, other: &Stream, link: &mut Event) -> Result<()> {
         link.record(other)?;
-        // SAFETY: the stream and the event are live.
-        unsafe { call!(self.context.driver, cuStreamWaitEvent(self.handle.0, link.handle.0, 0)) }
+        self.wait_for(link.mark())
+    }
+
+    /// The mark may come from another context.
+    pub fn wait_for(&self, mark: Mark) -> Result<()> {
+        // SAFETY: the stream is live, and so is the event for as long as its mark may be used.
+        unsafe {
+            call!(self.context.driver, cuStreamWaitEvent(self.handle.0, mark.0 as CUevent, 0))
+        }
+    }
+
+    /// The driver tells the devices from the addresses, and goes through the host if it must.
+    pub fn copy(&self, target: Address, source: Address, bytes: usize) -> Result<()> {
+        // SAFETY: touches only device memory, which the driver checks.
+        unsafe {
+            call!(self.context.driver, cuMemcpyAsync(target.0, source.0, bytes, self.handle.0))
+        }
     }
 
     pub fn zero(&self, target: Address, bytes: usize) -> Result<()> {
@@ -219,6 +250,10 @@ impl Event {
         self.pending = true;
         // SAFETY: the event and the stream are live.
         unsafe { call!(self.context.driver, cuEventRecord(self.handle.0, stream.handle.0)) }
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark(self.handle.0 as usize)
     }
 
     /// Waits for the latest record. Free if it has been waited for.

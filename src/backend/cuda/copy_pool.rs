@@ -1,9 +1,9 @@
-//! Threads that help with large host copies. One core cannot keep up with the bus.
+//! Threads that help with large host copies, and other passes over host memory. One core cannot keep up with the bus.
 //!
 //! The caller always copies too and never waits for a helper to wake, so the pool cannot make a
 //! copy slower by more than a piece.
 
-use std::slice::{from_raw_parts, from_raw_parts_mut};
+use std::slice::from_raw_parts_mut;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
@@ -19,32 +19,35 @@ const MIN_SHARED_BYTES: usize = 128 << 10;
 /// copy of a few megabytes, and this spans the kernels between a call's input and its output.
 const LINGER: Duration = Duration::from_millis(1);
 const MAX_DEFAULT_THREADS: usize = 7;
+/// Fewer pieces of other work than this are not worth waking a helper for.
+const MIN_SHARED_PIECES: usize = MIN_SHARED_BYTES / PIECE_BYTES;
 
-/// Addresses are kept as integers: they are used only between a piece's claim and its completion,
-/// and the caller does not return before every piece is complete.
+type Work<'a> = dyn Fn(usize) + Sync + 'a;
+
 struct Job {
-    source: usize,
-    target: usize,
-    bytes: usize,
+    /// Followed only between a piece's claim and its completion. Its owner does not return before
+    /// every piece is complete.
+    work: *const Work<'static>,
+    pieces: usize,
     claimed: AtomicUsize,
     completed: AtomicUsize,
 }
 
+// SAFETY: the pointer stands for a shared reference to something that is `Sync`.
+unsafe impl Send for Job {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Job {}
+
 impl Job {
     fn work(&self) {
         loop {
-            let start = self.claimed.fetch_add(PIECE_BYTES, Ordering::Relaxed);
-            if start >= self.bytes {
+            let piece = self.claimed.fetch_add(1, Ordering::Relaxed);
+            if piece >= self.pieces {
                 return;
             }
-            let bytes = PIECE_BYTES.min(self.bytes - start);
-            let (source, target) =
-                ((self.source + start) as *const u8, (self.target + start) as *mut u8);
-            // SAFETY: the piece is within both slices, which are still borrowed, and is ours alone.
-            let (target, source) =
-                unsafe { (from_raw_parts_mut(target, bytes), from_raw_parts(source, bytes)) };
-            copy_past_cache(target, source);
-            self.completed.fetch_add(bytes, Ordering::Release);
+            // SAFETY: a piece is incomplete, so the work is still borrowed.
+            unsafe { (*self.work)(piece) };
+            self.completed.fetch_add(1, Ordering::Release);
         }
     }
 }
@@ -125,18 +128,33 @@ impl CopyPool {
             return copy_past_cache(target, source);
         }
         assert_eq!(target.len(), source.len());
+        let start = target.as_mut_ptr() as usize;
+        self.share(source.len().div_ceil(PIECE_BYTES), &|piece| {
+            let offset = piece * PIECE_BYTES;
+            let source = &source[offset..source.len().min(offset + PIECE_BYTES)];
+            // SAFETY: the piece is within `target`, which is still borrowed, and is ours alone.
+            let target = unsafe { from_raw_parts_mut((start + offset) as *mut u8, source.len()) };
+            copy_past_cache(target, source);
+        });
+    }
+
+    /// Calls `work`, which must not panic, once for each of `pieces`.
+    pub fn share(&self, pieces: usize, work: &Work) {
+        if self.threads == 0 || pieces < MIN_SHARED_PIECES {
+            return (0..pieces).for_each(work);
+        }
         self.started.call_once(|| self.spawn_helpers());
         let job = Arc::new(Job {
-            source: source.as_ptr() as usize,
-            target: target.as_mut_ptr() as usize,
-            bytes: source.len(),
+            // SAFETY: only the lifetime changes, which `Job` upholds.
+            work: unsafe { std::mem::transmute::<&Work, &Work<'static>>(work) },
+            pieces,
             claimed: AtomicUsize::new(0),
             completed: AtomicUsize::new(0),
         });
         self.board.post(Some(job.clone()));
         job.work();
         let since = Instant::now();
-        while job.completed.load(Ordering::Acquire) < job.bytes {
+        while job.completed.load(Ordering::Acquire) < pieces {
             // A long wait means that a helper lost its core, perhaps to us.
             if since.elapsed() < LINGER { std::hint::spin_loop() } else { std::thread::yield_now() }
         }

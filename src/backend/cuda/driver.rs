@@ -73,6 +73,9 @@ driver_functions! {
     cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
     cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint);
     cuMemFreeHost(*mut c_void);
+    cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+    cuMemHostUnregister(*mut c_void);
+    cuMemcpyAsync(u64, u64, usize, CUstream);
     cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, CUstream);
     cuMemsetD8Async(u64, u8, usize, CUstream);

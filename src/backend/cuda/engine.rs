@@ -5,20 +5,21 @@
 
 use std::sync::Arc;
 
-use super::context::{Context, Stream};
+use super::context::{Context, Event, Stream};
 use super::copy_pool::CopyPool;
 use super::kernels::{Abilities, Kernels, Launch};
 use super::memory::DeviceMemory;
-use super::product_plan::{ACTIVATION_BYTES, MAX_ARRIVALS, PARTIAL_BYTES};
+use super::params::DeviceTables;
+use super::product_plan::MAX_ARRIVALS;
 use super::ring::Ring;
 use super::staging::Staging;
-use crate::backend::{DeviceInfo, WORKSPACE_BYTES};
+use crate::backend::{DeviceInfo, INTERIM_BYTES, WORKSPACE_BYTES};
 use crate::error::Result;
 use crate::settings::Config;
+use crate::tables::Tables;
 
 /// What one primitive may use between its own kernels.
 pub(super) const SCRATCH_BYTES: usize = 168 << 20;
-const _: () = assert!(ACTIVATION_BYTES + PARTIAL_BYTES < SCRATCH_BYTES);
 
 pub(super) struct Engine {
     kernels: Kernels,
@@ -26,8 +27,14 @@ pub(super) struct Engine {
     /// The one stream on which all kernels run.
     pub main: Ring,
     pub staging: Staging,
+    pub pool: Arc<CopyPool>,
     pub scratch: DeviceMemory,
     pub workspace: DeviceMemory,
+    pub interim: DeviceMemory,
+    /// A [`DeviceTables`].
+    pub tables: DeviceMemory,
+    /// What other devices wait for.
+    pub mark: Event,
     /// Counters for split tiles, which kernels leave at zero.
     pub arrivals: DeviceMemory,
 }
@@ -37,16 +44,21 @@ impl Engine {
         let kernels = Kernels::load(context, info)?;
         let pool = CopyPool::shared(config.copy_threads);
         let arrival_bytes = MAX_ARRIVALS * size_of::<u32>();
-        let engine = Self {
+        let mut engine = Self {
             abilities: kernels.abilities(info, config)?,
             kernels,
             main: Ring::new(Stream::ordered(context)?, pool.clone())?,
-            staging: Staging::new(context, pool)?,
+            staging: Staging::new(context, pool.clone())?,
+            pool,
             scratch: DeviceMemory::new(context, SCRATCH_BYTES)?,
             workspace: DeviceMemory::new(context, WORKSPACE_BYTES)?,
+            interim: DeviceMemory::new(context, INTERIM_BYTES)?,
+            tables: DeviceMemory::new(context, size_of::<DeviceTables>())?,
+            mark: Event::new(context)?,
             arrivals: DeviceMemory::new(context, arrival_bytes)?,
         };
         engine.main.stream.zero(engine.arrivals.address, arrival_bytes)?;
+        engine.write_tables(&Tables::default())?;
         Ok(engine)
     }
 

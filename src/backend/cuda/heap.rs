@@ -10,13 +10,11 @@ use std::sync::Arc;
 use super::context::Context;
 use super::free_list::FreeList;
 use super::memory::{AddressSpace, Backing};
-use crate::backend::Address;
+use crate::backend::{Address, packed_bytes};
 use crate::error::{Error, Result};
 
 /// Small enough to waste little at the end of the heap, large enough to map seldom.
 const EXTENT_BYTES: usize = 16 << 20;
-/// Keeps every tile within whole cache lines.
-const ALIGNMENT: usize = 256;
 /// Addresses reserved per byte of the device. Holes between tensors cost addresses, not memory.
 const ADDRESS_SLACK: usize = 4;
 /// A larger tensor is checked against free memory first, so that a refusal is quick.
@@ -58,7 +56,7 @@ impl Heap {
     }
 
     pub fn alloc(&mut self, bytes: usize) -> Result<Address> {
-        let length = bytes.next_multiple_of(ALIGNMENT);
+        let length = packed_bytes(bytes);
         let start = self.place_anywhere(length).or_else(|error| {
             // On a full device, a worse fit will do if its memory is mapped already.
             let mapped =
@@ -91,8 +89,7 @@ impl Heap {
     }
 
     pub fn free(&mut self, address: Address, bytes: usize) {
-        let (start, length) =
-            ((address.0 - self.space.start.0) as usize, bytes.next_multiple_of(ALIGNMENT));
+        let (start, length) = ((address.0 - self.space.start.0) as usize, packed_bytes(bytes));
         self.vacate(extents_of(start, length));
         self.free.give_back(start, length);
     }

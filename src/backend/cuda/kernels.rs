@@ -32,6 +32,7 @@ const DEPENDENT_LAUNCH_ARCH: i32 = 90;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Kernel {
     RepackCodes,
+    RepackE8,
     RepackFloats,
     RepackScales,
     Prepare,
@@ -44,7 +45,7 @@ pub(super) enum Kernel {
     /// With the tokens per block.
     Stream(Codes, u32),
     StreamS4,
-    /// With the limbs.
+    /// With the planes of activations that it reads.
     Mma(Codes, u32),
     MmaS4,
     /// With the limbs.
@@ -57,27 +58,56 @@ pub(super) enum Kernel {
     Merge,
     UnfoldOne,
     UnfoldMany,
+    Map,
+    Norm,
+    Rope,
+    Rotate,
+    Router,
+    Convolve,
+    DeltaRule,
     ReadCeiling,
     MultiplyCeiling(Tier),
 }
 
+/// The kernels that have one instance: each with its name and its threads per block.
+const SINGLE_KERNELS: &[(Kernel, &str, u32)] = &[
+    (Kernel::Map, "map", FLAT_THREADS),
+    (Kernel::Prepare, "prepare", PREPARE_MAX_THREADS),
+    (Kernel::Norm, "norm_rows", TEAM_MAX_THREADS),
+    (Kernel::Rope, "rope", FLAT_THREADS),
+    (Kernel::Combine, "combine", FLAT_THREADS),
+    (Kernel::Rotate, "rotate", ROTATE_THREADS),
+    (Kernel::Router, "router", FLAT_THREADS),
+    (Kernel::Convolve, "convolve", FLAT_THREADS),
+    (Kernel::DeltaRule, "delta_rule", FLAT_THREADS),
+    (Kernel::DenseOne, "dense_one", DENSE_ROW_WARPS * WARP_THREADS),
+    (Kernel::DenseFew, "dense_few", DENSE_ROW_WARPS * WARP_THREADS),
+    (Kernel::DenseMany, "dense_many", DENSE_TILE_THREADS),
+    (Kernel::StreamS4, "stream4_s4", STREAM_WARPS * WARP_THREADS),
+    (Kernel::MmaS4, "mma1_s4", MMA_WARPS * WARP_THREADS),
+    (Kernel::FoldOne, "fold_one", FOLD_THREADS),
+    (Kernel::FoldMany, "fold_many", DENSE_TILE_THREADS),
+    (Kernel::AttendAny, "attend_any", ATTEND_THREADS),
+    (Kernel::Attend(16), "attend_16", ATTEND_THREADS),
+    (Kernel::Attend(32), "attend_32", ATTEND_THREADS),
+    (Kernel::Merge, "merge", MERGE_THREADS),
+    (Kernel::UnfoldOne, "unfold_one", FOLD_THREADS),
+    (Kernel::UnfoldMany, "unfold_many", DENSE_TILE_THREADS),
+    (Kernel::RepackCodes, "repack_code_rows", FLAT_THREADS),
+    (Kernel::RepackE8, "repack_e8_rows", FLAT_THREADS),
+    (Kernel::RepackFloats, "repack_float_rows", FLAT_THREADS),
+    (Kernel::RepackScales, "repack_scale_rows", FLAT_THREADS),
+    (Kernel::ReadCeiling, "ceiling_read", FLAT_THREADS),
+    (Kernel::MultiplyCeiling(Tier::Portable), "ceiling_portable", FLAT_THREADS),
+    (Kernel::MultiplyCeiling(Tier::Mma), "ceiling_mma", FLAT_THREADS),
+    (Kernel::MultiplyCeiling(Tier::Wgmma), "ceiling_wgmma", FLAT_THREADS),
+];
+
 impl Kernel {
     fn all() -> Vec<Self> {
         use Kernel::*;
-        let mut all = vec![RepackCodes, RepackFloats, RepackScales, Prepare, Combine];
-        all.extend([DenseOne, DenseFew, DenseMany, StreamS4, MmaS4, ReadCeiling]);
-        all.extend([
-            FoldOne,
-            FoldMany,
-            AttendAny,
-            Attend(16),
-            Attend(32),
-            Merge,
-            UnfoldOne,
-            UnfoldMany,
-        ]);
-        all.extend([Tier::Portable, Tier::Mma, Tier::Wgmma].map(MultiplyCeiling));
-        for codes in Codes::ALL {
+        let mut all: Vec<_> = SINGLE_KERNELS.iter().map(|&(kernel, ..)| kernel).collect();
+        for codes in Codes::INTEGER {
             all.extend([
                 Portable(codes, 2),
                 Portable(codes, 4),
@@ -86,71 +116,54 @@ impl Kernel {
             ]);
             all.extend([Mma(codes, 2), Mma(codes, 3), Wgmma(codes, 2), Wgmma(codes, 3)]);
         }
+        all.extend([Stream(Codes::Fp8, 2), Stream(Codes::Fp8, 4), Mma(Codes::Fp8, HALF_PLANES)]);
         all
     }
 
+    fn listed(self) -> (&'static str, u32) {
+        let entry = SINGLE_KERNELS.iter().find(|&&(kernel, ..)| kernel == self);
+        entry.map(|&(_, name, threads)| (name, threads)).expect("single kernels are listed")
+    }
+
     fn name(self) -> String {
-        let fixed = match self {
-            Self::Portable(codes, tokens) => return format!("portable{tokens}_{codes}"),
-            Self::Stream(codes, tokens) => return format!("stream{tokens}_{codes}"),
-            Self::Mma(codes, limbs) => return format!("mma{limbs}_{codes}"),
-            Self::Wgmma(codes, limbs) => return format!("wgmma{limbs}_{codes}"),
-            Self::Attend(heads) => return format!("attend_{heads}"),
-            Self::MultiplyCeiling(tier) => return format!("ceiling_{}", tier.name()),
-            Self::RepackCodes => "repack_code_rows",
-            Self::RepackFloats => "repack_float_rows",
-            Self::RepackScales => "repack_scale_rows",
-            Self::Prepare => "prepare",
-            Self::Combine => "combine",
-            Self::DenseOne => "dense_one",
-            Self::DenseFew => "dense_few",
-            Self::DenseMany => "dense_many",
-            Self::StreamS4 => "stream4_s4",
-            Self::MmaS4 => "mma1_s4",
-            Self::FoldOne => "fold_one",
-            Self::FoldMany => "fold_many",
-            Self::AttendAny => "attend_any",
-            Self::Merge => "merge",
-            Self::UnfoldOne => "unfold_one",
-            Self::UnfoldMany => "unfold_many",
-            Self::ReadCeiling => "ceiling_read",
-        };
-        fixed.to_owned()
+        match self {
+            Self::Portable(codes, tokens) => format!("portable{tokens}_{codes}"),
+            Self::Stream(codes, tokens) => format!("stream{tokens}_{codes}"),
+            Self::Mma(codes, planes) => format!("mma{planes}_{codes}"),
+            Self::Wgmma(codes, limbs) => format!("wgmma{limbs}_{codes}"),
+            _ => self.listed().0.to_owned(),
+        }
     }
 
     /// Blocks of a tiled product kernel that share an SM.
     pub fn tiled_blocks(self) -> u32 {
         match self {
-            Self::Mma(Codes::Q4Group64 | Codes::Q4Group32, _) => MMA_GROUPED_BLOCKS,
+            Self::Mma(codes, _) if codes.is_grouped() => MMA_GROUPED_BLOCKS,
             _ => 1,
         }
     }
 
-    /// Threads per block, and bytes of dynamic shared memory.
-    fn resources(self) -> (u32, u32) {
-        use Kernel::*;
+    fn threads(self) -> u32 {
         match self {
-            RepackCodes | RepackFloats | RepackScales | Combine => (FLAT_THREADS, 0),
-            ReadCeiling | MultiplyCeiling(_) => (FLAT_THREADS, 0),
-            Prepare => (PREPARE_MAX_THREADS, 0),
-            DenseOne | DenseFew => (DENSE_ROW_WARPS * WARP_THREADS, 0),
-            DenseMany | FoldMany | UnfoldMany => (DENSE_TILE_THREADS, 0),
-            Portable(..) | Stream(..) | StreamS4 => (STREAM_WARPS * WARP_THREADS, 0),
-            Mma(..) | MmaS4 => (
-                MMA_WARPS / self.tiled_blocks() * WARP_THREADS,
-                MMA_SHARED_BYTES / self.tiled_blocks(),
-            ),
-            Wgmma(..) => (WGMMA_THREADS, WGMMA_SHARED_BYTES),
-            FoldOne | UnfoldOne => (FOLD_THREADS, 0),
-            AttendAny => (ATTEND_THREADS, 0),
-            Attend(_) => (ATTEND_THREADS, ATTEND_SHARED_BYTES),
-            Merge => (MERGE_THREADS, 0),
+            Self::Portable(..) | Self::Stream(..) => STREAM_WARPS * WARP_THREADS,
+            Self::Mma(..) => MMA_WARPS / self.tiled_blocks() * WARP_THREADS,
+            Self::Wgmma(..) => WGMMA_THREADS,
+            _ => self.listed().1,
+        }
+    }
+
+    /// Dynamic shared memory for each block.
+    fn shared_bytes(self) -> u32 {
+        match self {
+            Self::Mma(..) | Self::MmaS4 => MMA_SHARED_BYTES / self.tiled_blocks(),
+            Self::Wgmma(..) => WGMMA_SHARED_BYTES,
+            Self::Attend(_) => ATTEND_SHARED_BYTES,
+            _ => 0,
         }
     }
 
     pub fn on(self, blocks: usize) -> Launch {
-        let (threads, shared_bytes) = self.resources();
-        Launch { kernel: self, blocks, threads, shared_bytes }
+        Launch { kernel: self, blocks, threads: self.threads(), shared_bytes: self.shared_bytes() }
     }
 }
 
@@ -171,6 +184,19 @@ pub(super) struct Abilities {
     /// Whether int4 activations use 4-bit tensor cores.
     pub s4: bool,
     pub multiprocessors: usize,
+    /// Whether every value of the E8 grid, with either sign, fits a byte.
+    pub signed_grid: bool,
+    /// Whether the FP8 table is E4M3, which kernels convert without looking it up.
+    pub e4m3: bool,
+}
+
+#[cfg(test)]
+impl Abilities {
+    /// Those of an H100 with the usual tables.
+    pub fn of_tier(tier: Tier) -> Self {
+        let tiled_mma = tier >= Tier::Mma;
+        Self { tier, tiled_mma, s4: false, multiprocessors: 132, signed_grid: true, e4m3: true }
+    }
 }
 
 /// The kernels of the image that the driver picked for a GPU.
@@ -241,7 +267,7 @@ impl Kernels {
             status => driver.check("cuModuleGetFunction", status)?,
         }
         self.functions.insert(kernel, Handle(function));
-        self.allow_shared_bytes(kernel, kernel.resources().1)
+        self.allow_shared_bytes(kernel, kernel.shared_bytes())
     }
 
     fn allow_shared_bytes(&self, kernel: Kernel, bytes: u32) -> Result<()> {
@@ -281,6 +307,8 @@ impl Kernels {
             s4: tier >= Tier::Mma
                 && config.int4_mma.map_or(native_s4, |choice| choice == Int4Mma::S4),
             multiprocessors: info.multiprocessors,
+            signed_grid: false,
+            e4m3: false,
         })
     }
 

@@ -2,15 +2,16 @@
 
 use std::fmt;
 
-use super::params::{Layout, MAX_SEGMENTS, STAGE_COLS, TILE_COLS, TILE_ROWS};
-use crate::format::{Format, Spec};
+use super::kernels::Abilities;
+use super::params::{Coding, Layout, MAX_SEGMENTS, STAGE_COLS, TILE_COLS, TILE_ROWS};
+use crate::format::{E8_BLOCK_COLS, Encoding, FP8_BLOCK, Format, MXFP4_GROUP, Spec};
 
 /// Columns in one MMA step: the smallest group that integer kernels can scale.
 const STEP_COLS: u32 = 32;
 /// A shorter segment would leave its warp more to set up than to do.
 const MIN_SEGMENT_STAGES: u32 = 4;
 
-/// The integer formats as the kernels know them.
+/// The formats that tensor-core kernels read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Codes {
     Q8,
@@ -19,51 +20,70 @@ pub(super) enum Codes {
     /// Any power of two from 64 on.
     Q4Group64,
     Q4Group32,
+    E8,
+    Mxfp4,
+    /// The only one that multiplies halves instead of integers.
+    Fp8,
 }
 
 impl Codes {
-    pub const ALL: [Self; 5] = [Self::Q8, Self::Q4, Self::Q2, Self::Q4Group64, Self::Q4Group32];
+    pub const INTEGER: [Self; 7] =
+        [Self::Q8, Self::Q4, Self::Q2, Self::Q4Group64, Self::Q4Group32, Self::E8, Self::Mxfp4];
+
+    pub fn is_grouped(self) -> bool {
+        !matches!(self, Self::Q8 | Self::Q4 | Self::Q2)
+    }
 }
 
 impl fmt::Display for Codes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["q8", "q4", "q2", "q4g64", "q4g32"][*self as usize])
+        f.write_str(["q8", "q4", "q2", "q4g64", "q4g32", "e8", "mxfp4", "fp8"][*self as usize])
     }
 }
 
 impl Layout {
     pub fn of(spec: Spec) -> Self {
         let (rows, cols) = (spec.rows() as u32, spec.cols() as u32);
-        let group_cols = match spec.format() {
-            Format::Q4Grouped { group } => group.min(spec.cols()) as u32,
-            _ => cols,
+        let (coding, bits, group_cols, scale_bytes) = match spec.encoding() {
+            Encoding::Plain(Format::F32) => (Coding::Floats, 32, spec.cols(), 0),
+            Encoding::Plain(Format::Q4Grouped { group }) => {
+                (Coding::Integers, 4, group.min(spec.cols()), size_of::<f32>())
+            }
+            Encoding::Plain(format) => {
+                (Coding::Integers, format.bits() as u32, spec.cols(), size_of::<f32>())
+            }
+            Encoding::E8 => (Coding::E8, 3, E8_BLOCK_COLS, size_of::<u16>()),
+            Encoding::Mxfp4 => (Coding::Mxfp4, 4, MXFP4_GROUP, size_of::<u8>()),
+            Encoding::Fp8 => (Coding::Fp8, 8, FP8_BLOCK, 0),
         };
-        let group_shift = match group_cols {
-            _ if group_cols == cols => u32::BITS - 1,
+        let group_cols = group_cols as u32;
+        let group_shift = match coding {
+            Coding::Floats | Coding::Integers if group_cols == cols => u32::BITS - 1,
             _ if group_cols.is_power_of_two() => group_cols.ilog2(),
             _ => 0,
         };
+        // A stage must not repeat the last MXFP4 scale, which may be infinite, over its padding.
+        let scaled_cols =
+            if coding == Coding::Mxfp4 { cols.next_multiple_of(STAGE_COLS) } else { cols };
         let mut layout = Self {
             scales_offset: 0,
             rows,
             cols,
-            bits: spec.format().bits() as u32,
+            bits,
             col_tiles: cols.div_ceil(TILE_COLS),
             group_cols,
             group_shift,
-            groups: spec.scales_per_row() as u32,
+            groups: scaled_cols.div_ceil(group_cols),
+            group_bytes: TILE_ROWS * scale_bytes as u32,
+            coding,
         };
         layout.scales_offset = layout.weight_bytes(spec.rows()) as u64;
         layout
     }
 
-    pub fn is_float(&self) -> bool {
-        self.groups == 0
-    }
-
     /// Resident bytes of the weights of `rows` rows.
     pub fn weight_bytes(&self, rows: usize) -> usize {
-        if self.is_float() {
+        if self.coding == Coding::Floats {
             return rows * (self.cols as usize).next_multiple_of(4) * size_of::<f32>();
         }
         let row_bytes = self.col_tiles as usize * (TILE_COLS * self.bits / 8) as usize;
@@ -72,7 +92,11 @@ impl Layout {
 
     /// Resident bytes of the scales of `rows` rows.
     pub fn scale_bytes(&self, rows: usize) -> usize {
-        rows.next_multiple_of(TILE_ROWS as usize) * self.groups as usize * size_of::<f32>()
+        self.groups as usize
+            * match self.coding {
+                Coding::Fp8 => rows.div_ceil(FP8_BLOCK) * size_of::<f32>(),
+                _ => rows.div_ceil(TILE_ROWS as usize) * self.group_bytes as usize,
+            }
     }
 
     pub fn bytes(&self) -> usize {
@@ -80,7 +104,27 @@ impl Layout {
     }
 
     /// `None` if only the f32 kernels can read this matrix.
-    pub fn codes(&self) -> Option<Codes> {
+    pub fn codes(&self, abilities: &Abilities) -> Option<Codes> {
+        match self.coding {
+            Coding::Floats => None,
+            Coding::Integers => self.integer_codes(),
+            Coding::E8 => abilities.signed_grid.then_some(Codes::E8),
+            Coding::Mxfp4 => Some(Codes::Mxfp4),
+            Coding::Fp8 => (abilities.e4m3 && abilities.tiled_mma).then_some(Codes::Fp8),
+        }
+    }
+
+    /// The log2 of how many times its weight an 8-bit operand is.
+    pub fn operand_shift(&self) -> u32 {
+        match self.coding {
+            Coding::Floats | Coding::Fp8 => 0,
+            Coding::Integers => u8::BITS - self.bits,
+            Coding::E8 => 2,
+            Coding::Mxfp4 => 1,
+        }
+    }
+
+    fn integer_codes(&self) -> Option<Codes> {
         match (self.bits, self.groups, self.group_cols) {
             (8, 1, _) => Some(Codes::Q8),
             (4, 1, _) => Some(Codes::Q4),
@@ -126,8 +170,19 @@ mod tests {
     }
 
     #[test]
+    fn table_encodings_cost_what_callers_pack() {
+        for encoding in [Encoding::E8, Encoding::Mxfp4, Encoding::Fp8] {
+            for (cols, rows) in [(6144, 2048), (2048, 6144), (512, 28672), (7168, 576)] {
+                let spec = Spec::encoded(encoding, cols, rows).unwrap();
+                assert_eq!(Layout::of(spec).bytes(), spec.bytes(), "{spec}");
+            }
+        }
+    }
+
+    #[test]
     fn only_groups_of_whole_steps_reach_the_integer_kernels() {
-        let codes = [1, 16, 32, 64, 96, 256, 1000, 5000].map(|group| grouped(group, 1000).codes());
+        let codes =
+            [1, 16, 32, 64, 96, 256, 1000, 5000].map(|group| grouped(group, 1000).integer_codes());
         let (g32, g64, row) = (Some(Codes::Q4Group32), Some(Codes::Q4Group64), Some(Codes::Q4));
         assert_eq!(codes, [None, None, g32, g64, None, g64, row, row]);
     }

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 pub(super) struct DeviceMemory {
     context: Arc<Context>,
     pub address: Address,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl DeviceMemory {

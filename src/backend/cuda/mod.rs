@@ -1,10 +1,11 @@
 //! The backend for NVIDIA GPUs.
 //!
 //! - Driver objects: `driver`, `context`, `memory`, `kernels`.
-//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `copy_pool`, `uncached`.
+//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `transfers`, `copy_pool`, `uncached`.
 //! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`.
-//! - Launches: `engine`, `weights`, `products`, `attention`, `ceilings`, with `params`.
+//! - Launches: `engine`, `weights`, `products`, `attention`, `arrays`, `ceilings`, with `params`.
 
+mod arrays;
 mod attention;
 mod attention_plan;
 mod ceilings;
@@ -22,6 +23,7 @@ mod product_plan;
 mod products;
 mod ring;
 mod staging;
+mod transfers;
 mod uncached;
 mod weights;
 
@@ -35,12 +37,18 @@ use self::heap::Heap;
 use self::kernels::Kernels;
 use self::memory::DeviceMemory;
 use self::params::Layout;
+use super::arrays::ArrayOp;
 use super::{
-    Address, Attention, Backend, Cargo, Ceilings, Combine, DeviceInfo, MemInfo, Products, Weights,
+    Address, Attention, Backend, Cargo, Ceilings, Combine, DeviceInfo, Mark, MemInfo, Products,
+    Weights,
 };
 use crate::error::{Error, Result};
 use crate::format::Spec;
 use crate::settings::Config;
+use crate::tables::Tables;
+
+/// What the driver rounds an allocation to. Smaller ones share such a page.
+const DRIVER_PAGE_BYTES: usize = 2 << 20;
 
 pub(crate) struct CudaBackend {
     context: Arc<Context>,
@@ -50,6 +58,7 @@ pub(crate) struct CudaBackend {
     /// `None` where the platform cannot provide it. Each tensor is then an allocation of its own.
     heap: Option<Heap>,
     allocations: BTreeMap<Address, DeviceMemory>,
+    tables: Tables,
 }
 
 impl CudaBackend {
@@ -65,7 +74,9 @@ impl CudaBackend {
         let engine = Engine::new(&context, &info, config)?;
         info.tier = Some(engine.abilities.tier);
         let heap = Heap::new(&context, info.total_bytes).ok();
-        Ok(Self { context, info, engine: Some(engine), heap, allocations: BTreeMap::new() })
+        info.page_bytes = heap.is_none().then_some(DRIVER_PAGE_BYTES);
+        let (allocations, tables) = Default::default();
+        Ok(Self { context, info, engine: Some(engine), heap, allocations, tables })
     }
 
     /// Runs `work` with our context current, whatever the host has selected on this thread.
@@ -93,6 +104,13 @@ impl Backend for CudaBackend {
         self.engine = None;
     }
 
+    fn share(&self, pieces: usize, work: &(dyn Fn(usize) + Sync)) {
+        match &self.engine {
+            Some(engine) => engine.pool.share(pieces, work),
+            None => (0..pieces).for_each(work),
+        }
+    }
+
     fn alloc(&mut self, bytes: usize) -> Result<Address> {
         if bytes > self.info.total_bytes {
             return Err(Error::out_of_memory(bytes));
@@ -108,41 +126,84 @@ impl Backend for CudaBackend {
         self.allocations.remove(&address);
     }
 
-    fn can_reach(&mut self, address: Address, bytes: usize) -> Result<bool> {
-        self.context.can_reach(address, bytes)
+    fn alloc_packed(&mut self, bytes: usize) -> Result<Address> {
+        let _entered = self.context.enter()?;
+        match &mut self.heap {
+            Some(heap) => heap.alloc(bytes),
+            None => self.alloc(bytes),
+        }
+    }
+
+    fn free_packed(&mut self, address: Address, bytes: usize) {
+        match &mut self.heap {
+            Some(heap) => heap.free(address, bytes),
+            None => self.free(address),
+        }
+    }
+
+    fn reach(&mut self, address: Address) -> Result<Option<usize>> {
+        // Our own allocations are quicker to look up than the driver's.
+        let before = self.allocations.range(..=address).next_back();
+        match before.and_then(|(&start, memory)| address.bytes_until(start + memory.bytes)) {
+            Some(bytes @ 1..) => Ok(Some(bytes)),
+            _ => self.context.reach(address),
+        }
     }
 
     fn workspace(&mut self, bytes: usize) -> Result<Address> {
         self.run(|engine| engine.workspace.at_least(bytes))
     }
 
-    fn reserve_weights(&mut self, spec: Spec) -> Result<Weights> {
-        let bytes = Layout::of(spec).bytes();
+    fn interim(&mut self, bytes: usize) -> Result<Address> {
+        self.run(|engine| engine.interim.at_least(bytes))
+    }
+
+    fn pin(&mut self, host: Address, bytes: usize) -> Result<()> {
         let _entered = self.context.enter()?;
-        let address = match &mut self.heap {
-            Some(heap) => heap.alloc(bytes)?,
-            None => self.alloc(bytes)?,
-        };
-        Ok(Weights { spec, address })
+        self.context.pin(host, bytes)
+    }
+
+    fn unpin(&mut self, host: Address) {
+        self.context.unpin(host);
+    }
+
+    fn tables(&self) -> &Tables {
+        &self.tables
+    }
+
+    fn set_tables(&mut self, tables: Tables) -> Result<()> {
+        self.run(|engine| engine.write_tables(&tables))?;
+        self.tables = tables;
+        Ok(())
+    }
+
+    fn resident_bytes(&self, spec: Spec) -> usize {
+        // A short E8 block needs less than the caller packs, but hosts count on at least that.
+        Layout::of(spec).bytes().max(spec.bytes())
     }
 
     fn write_weights(&mut self, target: Weights, weights: &[u8], scales: &[u8]) -> Result<()> {
         self.run(|engine| engine.write_weights(target, weights, scales))
     }
 
-    fn free_weights(&mut self, weights: Weights) {
-        match &mut self.heap {
-            Some(heap) => heap.free(weights.address, Layout::of(weights.spec).bytes()),
-            None => self.free(weights.address),
-        }
-    }
-
     fn upload(&mut self, target: Address, source: &[u8]) -> Result<()> {
-        self.run(|engine| engine.main.send(target, source))
+        self.run(|engine| engine.upload(target, source))
     }
 
     fn download(&mut self, source: Address, target: &mut [u8]) -> Result<()> {
-        self.run(|engine| engine.staging.download(source, target, &engine.main.stream))
+        self.run(|engine| engine.download(source, target))
+    }
+
+    fn copy_across(&mut self, target: Address, source: Address, bytes: usize) -> Result<()> {
+        self.run(|engine| engine.main.stream.copy(target, source, bytes))
+    }
+
+    fn mark(&mut self) -> Result<Mark> {
+        self.run(|engine| engine.mark.record(&engine.main.stream).map(|()| engine.mark.mark()))
+    }
+
+    fn follow(&mut self, mark: Mark) -> Result<()> {
+        self.run(|engine| engine.main.stream.wait_for(mark))
     }
 
     fn sync(&mut self) -> Result<()> {
@@ -172,5 +233,9 @@ impl Backend for CudaBackend {
 
     fn attention(&mut self, request: &Attention) -> Result<()> {
         self.run(|engine| engine.attention(request))
+    }
+
+    fn apply(&mut self, op: &ArrayOp) -> Result<()> {
+        self.run(|engine| engine.apply(op))
     }
 }

@@ -11,8 +11,10 @@ pub const TILE_COLS: u32 = 64;
 pub const STAGE_COLS: u32 = 128;
 /// Activation rows in a token group: the N of one MMA.
 pub const GROUP_TOKENS: u32 = 8;
-/// Bytes that prepared activations keep for each value, whatever the precision.
+/// Bytes that prepared activations keep for each value: as limbs, whatever the precision...
 pub const MAX_LIMBS: u32 = 3;
+/// ...and as two halves.
+pub const HALF_PLANES: u32 = 4;
 /// Jobs in one launch: gate and up of a whole group.
 pub const MAX_JOBS: usize = 128;
 /// A row's columns are summed in at most this many segments.
@@ -78,8 +80,40 @@ pub const FLAT_THREADS: u32 = 256;
 /// Instructions that each warp of a ceiling kernel issues per round.
 pub const CEILING_STEPS: u32 = 8;
 
+/// Quads of floats that a thread of the map kernel takes.
+pub const MAP_THREAD_QUADS: u32 = 2;
+/// Floats that a thread keeps in registers when a team of threads shares a row.
+pub const TEAM_THREAD_COLS: u32 = 16;
+pub const TEAM_MAX_THREADS: u32 = 1024;
+pub const ROPE_MAX_PAIRS: usize = 128;
+pub const ROTATE_THREADS: u32 = 512;
+pub const ROTATE_MAX_PIECE: u32 = 32768;
+pub const DELTA_MAX_HEADS: usize = 64;
+pub const DELTA_MAX_KEY_WIDTH: u32 = 256;
+
 /// The row of a [`CombineTerm`] that adds nothing.
 pub const NO_ROW: u32 = 0xffff_ffff;
+
+/// What the resident codes of a matrix mean.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Coding {
+    Floats,
+    Integers,
+    E8,
+    Mxfp4,
+    Fp8,
+}
+
+/// A device's constant tables.
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+pub struct DeviceTables {
+    pub e8_grid: [u32; 256],
+    pub fp8_values: [f32; 256],
+    /// Bit `n + i` negates element `i` of a rotated piece of length `n`.
+    pub rotation_signs: [u32; 2048],
+}
 
 /// The shape of a resident matrix. `kernels/weights.cuh` describes the layout.
 #[repr(C)]
@@ -98,6 +132,9 @@ pub struct Layout {
     pub group_shift: u32,
     /// Scales per row.
     pub groups: u32,
+    /// Bytes of one group's scales in a row tile. Zero if rows have no scales of their own.
+    pub group_bytes: u32,
+    pub coding: Coding,
 }
 
 #[repr(C)]
@@ -119,6 +156,8 @@ pub enum Order {
     Floats,
     LaneLimbs,
     SwizzledLimbs,
+    LaneHalves,
+    SwizzledHalves,
 }
 
 /// Consecutive input rows that go to consecutive slots.
@@ -166,6 +205,7 @@ pub struct ProductJob {
 #[repr(C)]
 pub struct ProductParams {
     pub layout: Layout,
+    pub tables: *const DeviceTables,
     pub activations: *const u8,
     pub peaks: *const f32,
     pub output: *mut f32,
@@ -192,7 +232,7 @@ pub struct ProductParams {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
 pub struct CombineTerm {
     pub row: u32,
     pub weight: f32,
@@ -222,6 +262,7 @@ pub struct SoftmaxState {
 #[derive(Clone, Copy)]
 pub struct AttentionParams {
     pub layout: Layout,
+    pub tables: *const DeviceTables,
     pub weights: *const u8,
     pub q: *const f32,
     pub context: *mut f32,
@@ -253,6 +294,103 @@ pub struct AttentionParams {
     pub splits: u32,
     /// Whether blocks have `ATTEND_MERGED_BYTES`.
     pub merges_in_shared: u32,
+}
+
+/// What a target value becomes. `backend::arrays::Function` gives the formulas.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum MapFunction {
+    Copy,
+    Add,
+    SiluMul,
+    CappedGate,
+}
+
+#[repr(C)]
+pub struct MapParams {
+    pub target: *mut f32,
+    pub source: *const f32,
+    /// NULL, or the target row of each source row, which counts if it is below `target_rows`.
+    pub indices: *const i32,
+    pub target_rows: u64,
+    pub target_stride: u64,
+    pub source_stride: u64,
+    pub rows: u64,
+    pub width: u64,
+    pub function: MapFunction,
+    pub constants: [f32; 2],
+}
+
+#[repr(C)]
+pub struct NormParams {
+    pub target: *mut f32,
+    pub source: *const f32,
+    /// Either may be NULL.
+    pub weight: *const f32,
+    pub gate: *const f32,
+    pub target_stride: u64,
+    pub source_stride: u64,
+    pub rows: u64,
+    /// The factor on the sum of squares.
+    pub share: f64,
+    pub width: u32,
+    /// The log2 of the threads that share a row.
+    pub team_shift: u32,
+    pub eps: f32,
+    /// Whether the gate is SiLU, and not the sigmoid alone.
+    pub silu_gate: u32,
+}
+
+#[repr(C)]
+pub struct RopeParams {
+    pub values: *mut f32,
+    /// NULL if positions count up from `first_position`.
+    pub positions: *const i32,
+    pub stride: u64,
+    pub rows: u64,
+    pub first_position: i32,
+    pub heads: u32,
+    pub pairs: u32,
+    pub frequencies: [f32; ROPE_MAX_PAIRS],
+}
+
+#[repr(C)]
+pub struct RotateParams {
+    pub tables: *const DeviceTables,
+    pub gate: *mut f32,
+    pub up: *const f32,
+    pub width: u32,
+}
+
+#[repr(C)]
+pub struct RouterParams {
+    pub input: *const f32,
+    pub weights: *const f32,
+    pub bias: *const f32,
+    pub output: *mut f32,
+    pub width: u32,
+}
+
+#[repr(C)]
+pub struct ConvolveParams {
+    pub values: *mut f32,
+    pub weights: *const f32,
+    pub history: *mut f32,
+    pub channels: u32,
+    pub taps: u32,
+}
+
+#[repr(C)]
+pub struct DeltaParams {
+    pub input: *const f32,
+    pub state: *mut f32,
+    pub output: *mut f32,
+    pub heads: u32,
+    pub key_heads: u32,
+    pub key_width: u32,
+    pub value_width: u32,
+    pub decay: [f32; DELTA_MAX_HEADS],
+    pub rate: [f32; DELTA_MAX_HEADS],
 }
 
 #[repr(C)]

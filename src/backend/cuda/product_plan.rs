@@ -1,8 +1,9 @@
 //! Chooses kernels and grids for products. Pure functions of shape and device.
 
 use super::kernels::{Abilities, Kernel, Launch, WARP_THREADS};
+use super::layout::Codes;
 use super::params::*;
-use crate::backend::{Job, Precision};
+use crate::backend::{Job, Precision, Products};
 use crate::settings::Tier;
 
 /// Scratch for the prepared activations of a pass, unless a single token group needs more.
@@ -55,7 +56,11 @@ pub(super) struct Grid {
 
 /// Bytes of one token group's prepared activations.
 pub(super) fn group_bytes(order: Order, layout: &Layout) -> usize {
-    let value_bytes = if order == Order::Floats { size_of::<f32>() } else { MAX_LIMBS as usize };
+    let value_bytes = match order {
+        Order::Floats => size_of::<f32>(),
+        Order::LaneLimbs | Order::SwizzledLimbs => MAX_LIMBS as usize,
+        Order::LaneHalves | Order::SwizzledHalves => HALF_PLANES as usize,
+    };
     layout.stages() as usize * (STAGE_COLS * GROUP_TOKENS) as usize * value_bytes
 }
 
@@ -88,24 +93,25 @@ fn looping_blocks(work: usize, multiprocessors: usize) -> usize {
     work.min(if same_rounds { odd } else { multiprocessors })
 }
 
-/// Splits the jobs into passes. There is one unless integer and f32 kernels mix or scratch runs out.
-pub(super) fn plan(jobs: &[Job], precision: Precision, abilities: &Abilities) -> Vec<Pass> {
+/// Splits the jobs into passes. There is one unless kinds of arithmetic mix or scratch runs out.
+pub(super) fn plan(request: &Products, abilities: &Abilities) -> Vec<Pass> {
+    let Products { jobs, precision, pinned, .. } = *request;
     let most_tokens = jobs.iter().map(|job| job.rows).max().unwrap_or(0);
-    let mut planner =
-        Planner { precision, abilities, most_tokens, passes: Vec::new(), sources: Vec::new() };
-    for integer in [true, false] {
-        for job in jobs {
-            let layout = Layout::of(job.weights.spec);
-            if layout.codes().is_some() == integer {
-                planner.add(job, layout);
-            }
-        }
+    let (passes, sources) = Default::default();
+    let mut planner = Planner { precision, pinned, abilities, most_tokens, passes, sources };
+    let mut chosen: Vec<_> = (jobs.iter().map(|job| (job, Layout::of(job.weights.spec))))
+        .map(|(job, layout)| (planner.choose(job, &layout), job, layout))
+        .collect();
+    chosen.sort_by_key(|&((order, _), ..)| order as u32);
+    for (choice, job, layout) in chosen {
+        planner.add(job, layout, choice);
     }
     planner.passes
 }
 
 struct Planner<'a> {
     precision: Precision,
+    pinned: bool,
     abilities: &'a Abilities,
     most_tokens: usize,
     passes: Vec<Pass>,
@@ -114,12 +120,13 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Integer kernels all give the same bits, so the largest job picks one for the whole request.
+    /// Tensor-core kernels all give the same bits, so the largest job picks one for the whole request.
     fn choose(&self, job: &Job, layout: &Layout) -> (Order, Kernel) {
-        let Some(codes) = layout.codes() else {
+        let Some(codes) = layout.codes(self.abilities) else {
             let kernel = match job.rows {
                 _ if self.most_tokens == 1 => Kernel::DenseOne,
                 ..=MAX_DENSE_FEW_TOKENS => Kernel::DenseFew,
+                _ if self.pinned => Kernel::DenseFew,
                 _ => Kernel::DenseMany,
             };
             return (Order::Floats, kernel);
@@ -131,6 +138,10 @@ impl Planner<'_> {
             tiled_mma && self.most_tokens > MAX_STREAM_TOKENS && layout.cols <= MAX_TILED_COLS;
         let tokens = if self.most_tokens <= 2 { 2 } else { MAX_STREAM_TOKENS as u32 };
         match (tiled, tier) {
+            (true, _) if codes == Codes::Fp8 => {
+                (Order::SwizzledHalves, Kernel::Mma(codes, HALF_PLANES))
+            }
+            (false, _) if codes == Codes::Fp8 => (Order::LaneHalves, Kernel::Stream(codes, tokens)),
             (true, _) if s4 => (Order::SwizzledLimbs, Kernel::MmaS4),
             (true, Tier::Wgmma) => (Order::SwizzledLimbs, Kernel::Wgmma(codes, limbs)),
             (true, _) => (Order::SwizzledLimbs, Kernel::Mma(codes, limbs)),
@@ -140,8 +151,7 @@ impl Planner<'_> {
         }
     }
 
-    fn add(&mut self, job: &Job, layout: Layout) {
-        let (order, kernel) = self.choose(job, &layout);
+    fn add(&mut self, job: &Job, layout: Layout, (order, kernel): (Order, Kernel)) {
         let max_groups = (ACTIVATION_BYTES / group_bytes(order, &layout)).max(1);
         let piece_tokens = MAX_JOB_TOKENS.min(max_groups * GROUP_TOKENS as usize);
         for start in (0..job.rows).step_by(piece_tokens) {
@@ -254,29 +264,33 @@ impl Product {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::layout::Codes;
     use super::*;
     use crate::backend::{Address, Weights};
-    use crate::format::{Format, Spec};
+    use crate::format::{Encoding, Format, Spec};
 
-    const FORMATS: [Format; 5] = [
-        Format::Q4,
-        Format::Q8,
-        Format::F32,
-        Format::Q4Grouped { group: 64 },
-        Format::Q4Grouped { group: 24 },
+    const Q4: Encoding = Encoding::Plain(Format::Q4);
+    const FORMATS: [Encoding; 8] = [
+        Q4,
+        Encoding::Plain(Format::Q8),
+        Encoding::Plain(Format::F32),
+        Encoding::Plain(Format::Q4Grouped { group: 64 }),
+        Encoding::Plain(Format::Q4Grouped { group: 24 }),
+        Encoding::E8,
+        Encoding::Mxfp4,
+        Encoding::Fp8,
     ];
 
-    fn abilities(tier: Tier) -> Abilities {
-        Abilities { tier, tiled_mma: tier >= Tier::Mma, s4: false, multiprocessors: 132 }
+    fn passes(jobs: &[Job], tier: Tier) -> Vec<Pass> {
+        let request = Products::plain(jobs, Address(0), Address(0), Precision::ThreeLimbs);
+        plan(&request, &Abilities::of_tier(tier))
     }
 
     /// For each member, two jobs that read the same rows, as gate and up do.
-    fn pairs(members: &[(Format, usize)], cols: usize, rows: usize) -> Vec<Job> {
+    fn pairs(members: &[(Encoding, usize)], cols: usize, rows: usize) -> Vec<Job> {
         let (mut jobs, mut input_row) = (Vec::new(), 0);
         for &(format, tokens) in members {
             let weights =
-                Weights { spec: Spec::new(format, cols, rows).unwrap(), address: Address(256) };
+                Weights { spec: Spec::encoded(format, cols, rows).unwrap(), address: Address(256) };
             for output_row in [2 * input_row, 2 * input_row + tokens] {
                 jobs.push(Job { weights, input_row, output_row, rows: tokens });
             }
@@ -286,12 +300,7 @@ mod tests {
     }
 
     fn only_kernel(tier: Tier, tokens: usize, cols: usize) -> Kernel {
-        let passes = plan(
-            &pairs(&[(Format::Q4, tokens)], cols, 64),
-            Precision::ThreeLimbs,
-            &abilities(tier),
-        );
-        passes[0].products[0].kernel
+        passes(&pairs(&[(Q4, tokens)], cols, 64), tier)[0].products[0].kernel
     }
 
     #[test]
@@ -305,21 +314,18 @@ mod tests {
 
     #[test]
     fn a_whole_uneven_group_is_one_launch_that_rounds_each_row_once() {
-        let members: Vec<_> = (0..64).map(|index| (Format::Q4, 1 + index % 31)).collect();
-        let passes =
-            plan(&pairs(&members, 6144, 2048), Precision::ThreeLimbs, &abilities(Tier::Wgmma));
+        let members: Vec<_> = (0..64).map(|index| (Q4, 1 + index % 31)).collect();
+        let passes = passes(&pairs(&members, 6144, 2048), Tier::Wgmma);
         assert_eq!((passes.len(), passes[0].products.len()), (1, 1));
         assert_eq!(passes[0].rows, members.iter().map(|member| member.1).sum());
     }
 
     #[test]
     fn columns_are_split_only_when_tiles_are_few() {
-        let abilities = abilities(Tier::Wgmma);
+        let abilities = Abilities::of_tier(Tier::Wgmma);
         let splits = [16, 512].map(|tokens| {
-            let jobs = pairs(&[(Format::Q4, tokens)], 16384, 6144);
-            plan(&jobs[..1], Precision::ThreeLimbs, &abilities)[0].products[0]
-                .grid(&abilities)
-                .splits
+            let jobs = pairs(&[(Q4, tokens)], 16384, 6144);
+            passes(&jobs[..1], Tier::Wgmma)[0].products[0].grid(&abilities).splits
         });
         assert_eq!(splits, [4, 1]);
     }
@@ -338,11 +344,11 @@ mod tests {
             let mut expected: Vec<_> =
                 jobs.iter().flat_map(|job| (0..job.rows).map(|i| (job.output_row + i, job.input_row + i))).collect();
             let mut computed = Vec::new();
-            for pass in plan(&jobs, Precision::ThreeLimbs, &abilities(tier)) {
+            for pass in passes(&jobs, tier) {
                 let bytes = pass.groups * group_bytes(pass.order, &pass.products[0].layout);
                 prop_assert!(pass.runs.len() <= MAX_JOBS && (bytes <= ACTIVATION_BYTES || pass.groups == 1));
                 for product in &pass.products {
-                    let grid = product.grid(&abilities(tier));
+                    let grid = product.grid(&Abilities::of_tier(tier));
                     let (block_rows, block_tokens) = block_shape(product.kernel, &product.layout);
                     prop_assert!(product.jobs.len() <= MAX_JOBS && grid.row_blocks * block_rows >= rows);
                     prop_assert!(grid.splits == 1 || grid.blocks * block_rows * block_tokens * 8 <= PARTIAL_BYTES);

@@ -1,16 +1,18 @@
 //! Launches products and weighted sums.
 
-use super::engine::Engine;
+use super::engine::{Engine, SCRATCH_BYTES};
 use super::kernels::Kernel;
 use super::params::*;
-use super::product_plan::{self, PARTIAL_BYTES, Pass, Product};
+use super::product_plan::{self, ACTIVATION_BYTES, PARTIAL_BYTES, Pass, Product};
 use crate::backend::{Address, Combine, MAX_REQUEST_ROWS, Precision, Products};
 use crate::error::Result;
 
 /// One float for each slot of a pass.
 const PEAK_BYTES: usize = MAX_REQUEST_ROWS * size_of::<f32>();
 const READ_AHEAD_BYTES: usize =
-    (READ_AHEAD_STAGES * STAGE_COLS * GROUP_TOKENS * MAX_LIMBS) as usize;
+    (READ_AHEAD_STAGES * STAGE_COLS * GROUP_TOKENS * HALF_PLANES) as usize;
+const _: () =
+    assert!(PARTIAL_BYTES + PEAK_BYTES + ACTIVATION_BYTES + READ_AHEAD_BYTES <= SCRATCH_BYTES);
 /// Bits below the top limb.
 const LOWER_LIMB_BITS: u32 = 16;
 /// What each streaming warp requests beyond its first loads. It pays only when all blocks start while
@@ -30,16 +32,24 @@ fn top_limb(precision: Precision) -> (u32, i32) {
     (LOWER_LIMB_BITS - lower_bits, precision.peak_code() >> lower_bits)
 }
 
+/// Halves are no faster for having fewer bits, so they ignore the lossy modes.
+fn precision_of(request: &Products, pass: &Pass) -> Precision {
+    match pass.order {
+        Order::LaneHalves | Order::SwizzledHalves => Precision::ThreeLimbs,
+        _ => request.precision,
+    }
+}
+
 /// `entries`, continued to the length of a parameter block's array.
-fn padded<T: Copy>(entries: &[T]) -> [T; MAX_JOBS] {
-    let mut array = [entries[0]; MAX_JOBS];
+pub(super) fn padded<T: Copy, const N: usize>(entries: &[T]) -> [T; N] {
+    let mut array = [entries[0]; N];
     array[..entries.len()].copy_from_slice(entries);
     array
 }
 
 impl Engine {
     pub fn products(&mut self, request: &Products) -> Result<()> {
-        for pass in product_plan::plan(request.jobs, request.precision, &self.abilities) {
+        for pass in product_plan::plan(request, &self.abilities) {
             let layout = pass.products[0].layout;
             let activation_bytes = pass.groups * product_plan::group_bytes(pass.order, &layout);
             let partials = self
@@ -50,7 +60,7 @@ impl Engine {
             self.prepare(request, &pass, &areas)?;
             self.staging.before_writing(request.output);
             for product in &pass.products {
-                self.multiply(request, product, &areas)?;
+                self.multiply(request.output, precision_of(request, &pass), product, &areas)?;
             }
         }
         Ok(())
@@ -69,30 +79,37 @@ impl Engine {
             cols: layout.cols,
             stages: layout.stages(),
             order: pass.order,
-            peak_code: request.precision.peak_code() as f32,
-            code_shift: top_limb(request.precision).0,
+            peak_code: precision_of(request, pass).peak_code() as f32,
+            code_shift: top_limb(precision_of(request, pass)).0,
             run_count: pass.runs.len() as u32,
             runs: padded(&pass.runs),
         };
         self.launch(pass.prepare_launch(&layout), &params)
     }
 
-    fn multiply(&self, request: &Products, product: &Product, areas: &Areas) -> Result<()> {
+    fn multiply(
+        &self,
+        output: Address,
+        precision: Precision,
+        product: &Product,
+        areas: &Areas,
+    ) -> Result<()> {
         let (layout, grid) = (product.layout, product.grid(&self.abilities));
-        // Byte operands hold a weight in their top bits. The 4-bit instruction takes it as it is.
+        // The 4-bit instruction takes a weight as it is.
         let weight_shift = match product.kernel {
             Kernel::StreamS4 | Kernel::MmaS4 => 0,
-            _ => 8u32.saturating_sub(layout.bits),
+            _ => layout.operand_shift(),
         };
         let one_wave = grid.blocks <= STREAM_BLOCKS as usize * self.abilities.multiprocessors;
         let params = ProductParams {
             layout,
+            tables: self.tables.address.as_ptr(),
             activations: areas.activations.as_ptr(),
             peaks: areas.peaks.as_ptr(),
-            output: request.output.as_ptr(),
+            output: output.as_ptr(),
             partials: areas.partials.as_ptr(),
             arrivals: self.arrivals.address.as_ptr(),
-            unit: 1.0 / (top_limb(request.precision).1 << weight_shift) as f32,
+            unit: 1.0 / (top_limb(precision).1 << weight_shift) as f32,
             read_once: product.reads_once().into(),
             stages: layout.stages(),
             segment_stages: layout.segment_stages(),
@@ -108,10 +125,10 @@ impl Engine {
     }
 
     pub fn combine(&mut self, request: &Combine) -> Result<()> {
-        let terms: Vec<[u32; 2]> = request
+        let terms: Vec<_> = request
             .terms
             .iter()
-            .map(|term| [term.row.unwrap_or(NO_ROW), term.weight.to_bits()])
+            .map(|term| CombineTerm { row: term.row.unwrap_or(NO_ROW), weight: term.weight })
             .collect();
         let params = CombineParams {
             terms: self.main.table(bytemuck::cast_slice(&terms))?.as_ptr(),

@@ -17,18 +17,20 @@ use crate::error::Result;
 
 /// The most that kernels move over the bus themselves, each way.
 const DIRECT_BYTES: usize = 1 << 20;
+/// What the lane of issued groups holds without growing: 64 rows of 8,192 floats.
+const ISSUE_LANE_BYTES: usize = 2 << 20;
 /// A copied output comes in up to this many parts, so that the host starts on the first early.
 const MAX_PARTS: usize = 4;
 const MIN_PART_BYTES: usize = 1 << 20;
 
 /// Every byte of an output that has not landed. As a float it is a NaN that GPUs do not produce.
-/// If one did, the host would merely wait for the stream.
+/// Where a copy brings one, the host merely waits for the stream.
 const UNWRITTEN: u8 = 0xff;
 /// One thread watches. Beyond this, waiting for the end and copying with helpers is faster.
 const MAX_WATCHED_BYTES: usize = 256 << 10;
 const POLL_BYTES: usize = 4096;
-/// How often a waiting host asks whether the stream has failed.
-const QUERY_INTERVAL: Duration = Duration::from_micros(200);
+/// How often a waiting host asks whether the stream has ended or failed.
+const QUERY_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Where a lane's output is.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,12 +59,12 @@ struct Lane {
 }
 
 impl Lane {
-    fn new(context: &Arc<Context>) -> Result<Self> {
+    fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         Ok(Self {
             host_input: PinnedMemory::new(context, DIRECT_BYTES)?,
-            host_output: PinnedMemory::new(context, LANE_BYTES)?,
-            device_input: DeviceMemory::new(context, LANE_BYTES)?,
-            device_output: DeviceMemory::new(context, LANE_BYTES)?,
+            host_output: PinnedMemory::new(context, bytes)?,
+            device_input: DeviceMemory::new(context, bytes)?,
+            device_output: DeviceMemory::new(context, bytes)?,
             finished: Event::new(context)?,
             arrived: (0..MAX_PARTS).map(|_| Event::new(context)).collect::<Result<_>>()?,
             has_input: false,
@@ -137,11 +139,12 @@ pub(super) struct Staging {
 
 impl Staging {
     pub fn new(context: &Arc<Context>, pool: Arc<CopyPool>) -> Result<Self> {
+        let sizes = [LANE_BYTES; LANES].into_iter().chain([ISSUE_LANE_BYTES]);
         Ok(Self {
             inbound: Ring::new(Stream::independent(context)?, pool.clone())?,
             outbound: Stream::independent(context)?,
             link: Event::new(context)?,
-            lanes: (0..LANES).map(|_| Lane::new(context)).collect::<Result<_>>()?,
+            lanes: sizes.map(|bytes| Lane::new(context, bytes)).collect::<Result<_>>()?,
             pool,
         })
     }
@@ -228,7 +231,7 @@ impl Staging {
             let start = total.min(index * LANE_BYTES);
             lane.request_output(source + start, LANE_BYTES.min(total - start), main)
         };
-        for (index, lane) in self.lanes.iter_mut().enumerate() {
+        for (index, lane) in self.lanes[..LANES].iter_mut().enumerate() {
             request(lane, index)?;
         }
         for (index, target) in target.chunks_mut(LANE_BYTES).enumerate() {

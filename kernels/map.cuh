@@ -1,0 +1,66 @@
+// Copies and arithmetic value by value, over rows with any stride.
+//
+// The rows are taken as one run of quads, so narrow ones fill a block as well as wide ones do. A
+// thread issues the loads of all its quads before it uses the first, which keeps the bus full.
+#pragma once
+
+#include "common.cuh"
+
+DEVICE float capped(float value, float cap) { return cap * tanhf(value / cap); }
+
+DEVICE float4 map_quad(const MapParams& p, float4 target, float4 source) {
+    switch (p.function) {
+        case MapFunction::Add:
+            return zip_quads(target, source, [](float t, float s) { return t + s; });
+        case MapFunction::SiluMul:
+            return zip_quads(target, source, [](float t, float s) { return silu(t) * s; });
+        case MapFunction::CappedGate:
+            return zip_quads(target, source, [&](float t, float s) {
+                return capped(t, p.constants[0]) * sigmoid(t) * capped(s, p.constants[1]);
+            });
+        default:
+            return source;
+    }
+}
+
+// One quad of the work: where it is, and how many of its floats exist.
+struct MapQuad {
+    float* target;
+    const float* source;
+    uint32_t count;
+
+    MapQuad() = default;
+
+    DEVICE MapQuad(const MapParams& p, uint64_t quad) {
+        const uint64_t row_quads = (p.width + 3) / 4;
+        const uint64_t row = p.rows == 1 ? quad >= row_quads : quad / row_quads;
+        const uint64_t col = (quad - row * row_quads) * 4;
+        // A negative index becomes a huge one.
+        const uint64_t target_row = p.indices && row < p.rows ? int64_t{p.indices[row]} : row;
+        target = p.target + target_row * p.target_stride + col;
+        source = p.source + row * p.source_stride + col;
+        count = row < p.rows && target_row < p.target_rows ? min(p.width - col, uint64_t{4}) : 0;
+    }
+};
+
+DEVICE void map_rows(const MapParams& p) {
+    let_next_kernel_start();
+    await_earlier_kernels();
+    MapQuad quads[MAP_THREAD_QUADS];
+    float4 targets[MAP_THREAD_QUADS];
+    float4 sources[MAP_THREAD_QUADS];
+#pragma unroll
+    for (int i = 0; i < MAP_THREAD_QUADS; ++i) {
+        quads[i] = {p, (uint64_t{blockIdx.x} * MAP_THREAD_QUADS + i) * FLAT_THREADS + threadIdx.x};
+    }
+#pragma unroll
+    for (int i = 0; i < MAP_THREAD_QUADS; ++i) {
+        sources[i] = load_quad(quads[i].source, 0, quads[i].count);
+        targets[i] =
+            load_quad(quads[i].target, 0, p.function == MapFunction::Copy ? 0 : quads[i].count);
+    }
+#pragma unroll
+    for (int i = 0; i < MAP_THREAD_QUADS; ++i) {
+        store_quad(quads[i].target, 0, quads[i].count, map_quad(p, targets[i], sources[i]));
+    }
+}

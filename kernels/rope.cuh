@@ -1,0 +1,37 @@
+// Rotary position embedding in place. A warp takes a row and reads all of it before it writes,
+// because neighbouring pairs leave as two halves.
+#pragma once
+
+#include "common.cuh"
+
+DEVICE void rope_rows(const RopeParams& p) {
+    constexpr int kLanePairs = ROPE_MAX_PAIRS / kLanes;
+    let_next_kernel_start();
+    await_earlier_kernels();
+    const uint64_t row = flat_thread() / kLanes;
+    if (row >= p.rows) {
+        return;
+    }
+    const uint64_t token = row / p.heads;
+    const float position =
+        p.positions ? p.positions[token] : p.first_position + static_cast<int64_t>(token);
+    float* values = p.values + row * p.stride;
+    float2 pairs[kLanePairs];
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+        const uint32_t pair = i * kLanes + lane_id();
+        pairs[i] = pair < p.pairs ? float2{values[2 * pair], values[2 * pair + 1]} : float2{};
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kLanePairs; ++i) {
+        const uint32_t pair = i * kLanes + lane_id();
+        if (pair < p.pairs) {
+            float sine;
+            float cosine;
+            sincosf(position * p.frequencies[pair], &sine, &cosine);
+            values[pair] = pairs[i].x * cosine - pairs[i].y * sine;
+            values[p.pairs + pair] = pairs[i].y * cosine + pairs[i].x * sine;
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The primitives on arrays of floats: everything between a layer's products.
+
+use super::Address;
+
+/// Rows that start `stride` floats apart.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Strided {
+    pub address: Address,
+    pub stride: usize,
+}
+
+impl Strided {
+    pub fn row(self, index: usize) -> Address {
+        self.address.plus_floats(index * self.stride)
+    }
+}
+
+/// What a target value `t` becomes, given its source value `s`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Function {
+    /// `s`, bit for bit.
+    Copy,
+    /// `t + s`
+    Add,
+    /// `silu(t) * s`
+    SiluMul,
+    /// `gate_cap * tanh(t / gate_cap) * sigmoid(t) * up_cap * tanh(s / up_cap)`
+    CappedGate { gate_cap: f32, up_cap: f32 },
+}
+
+/// Sends source row `r` to target row `indices[r]`, or nowhere if that is not below `limit`.
+#[derive(Clone, Copy)]
+pub(crate) struct Scatter {
+    pub indices: Address,
+    pub limit: usize,
+}
+
+/// Applies a function value by value.
+pub(crate) struct Map {
+    pub function: Function,
+    pub target: Strided,
+    pub source: Strided,
+    pub rows: usize,
+    pub width: usize,
+    pub scatter: Option<Scatter>,
+}
+
+impl Map {
+    /// Over `count` consecutive floats.
+    pub fn flat(function: Function, target: Address, source: Address, count: usize) -> Self {
+        let [target, source] = [target, source].map(|address| Strided { address, stride: count });
+        Self { function, target, source, rows: 1, width: count, scatter: None }
+    }
+}
+
+/// The function of its gate that a gated norm multiplies by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Gate {
+    /// `v / (1 + exp(-v))`
+    Silu,
+    /// `1 / (1 + exp(-v))`
+    Sigmoid,
+}
+
+/// `target = source / sqrt(sum of squares / divisor + eps) * weight * f(gate)` for each row.
+pub(crate) struct Norm {
+    pub target: Strided,
+    pub source: Strided,
+    pub rows: usize,
+    pub width: usize,
+    /// The width for an RMS norm, and 1 for an L2 norm.
+    pub divisor: usize,
+    pub eps: f32,
+    /// One row for all.
+    pub weight: Option<Address>,
+    /// Dense rows.
+    pub gate: Option<(Gate, Address)>,
+}
+
+/// Where the position of a token comes from.
+#[derive(Clone, Copy)]
+pub(crate) enum Positions {
+    /// The first token's. Each later one is one further.
+    From(i32),
+    /// One `i32` for each token.
+    Listed(Address),
+}
+
+/// Turns pair `j` of each row by `position * frequencies[j]`: adjacent pairs in, two halves out.
+pub(crate) struct Rope<'a> {
+    pub values: Strided,
+    pub rows: usize,
+    /// Consecutive rows that belong to one token.
+    pub heads: usize,
+    pub positions: Positions,
+    pub frequencies: &'a [f32],
+}
+
+/// `gate = rot(silu(gate) * up)` for each row: the input that an E8 `down` matrix expects.
+pub(crate) struct RotatedGate {
+    pub gate: Address,
+    pub up: Address,
+    pub rows: usize,
+    pub width: usize,
+}
+
+/// For each expert, the pair `sigmoid(weights[e] . input)` and that plus `bias[e]`.
+pub(crate) struct RouterScores {
+    pub input: Address,
+    pub weights: Address,
+    pub bias: Address,
+    pub output: Address,
+    pub experts: usize,
+    pub width: usize,
+}
+
+/// One token of a causal convolution with SiLU, in place, channel by channel.
+pub(crate) struct Convolve {
+    pub values: Address,
+    /// `[channels, taps]`
+    pub weights: Address,
+    /// `[channels, taps - 1]`, oldest first. The token's values join it.
+    pub history: Address,
+    pub channels: usize,
+    pub taps: usize,
+}
+
+/// One token of the gated delta rule, for each value head.
+pub(crate) struct DeltaRule<'a> {
+    /// Normalised queries, normalised keys, then values.
+    pub input: Address,
+    /// `[heads, key_width, value_width]`
+    pub state: Address,
+    pub output: Address,
+    pub key_heads: usize,
+    pub key_width: usize,
+    pub value_width: usize,
+    /// One of each for every value head.
+    pub decay: &'a [f32],
+    pub rate: &'a [f32],
+}
+
+/// One queued step.
+pub(crate) enum ArrayOp<'a> {
+    Map(Map),
+    Norm(Norm),
+    Rope(Rope<'a>),
+    RotatedGate(RotatedGate),
+    RouterScores(RouterScores),
+    Convolve(Convolve),
+    DeltaRule(DeltaRule<'a>),
+}

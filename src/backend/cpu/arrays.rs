@@ -1,0 +1,177 @@
+//! The primitives on arrays as plain loops, written to be obviously right.
+
+use super::decode::dot;
+use super::math::add_scaled;
+use super::{read_row, view, write, write_row};
+use crate::backend::Address;
+use crate::backend::arrays::{
+    ArrayOp, Convolve, DeltaRule, Function, Gate, Map, Norm, Positions, Rope, RotatedGate,
+    RouterScores,
+};
+use crate::tables::{rotation_pieces, rotation_signs};
+
+pub(super) fn apply(op: &ArrayOp) {
+    match op {
+        ArrayOp::Map(op) => map(op),
+        ArrayOp::Norm(op) => norm(op),
+        ArrayOp::Rope(op) => rope(op),
+        ArrayOp::RotatedGate(op) => rotated_gate(op),
+        ArrayOp::RouterScores(op) => router_scores(op),
+        ArrayOp::Convolve(op) => convolve(op),
+        ArrayOp::DeltaRule(op) => delta_rule(op),
+    }
+}
+
+fn sigmoid(value: f64) -> f64 {
+    1.0 / (1.0 + (-value).exp())
+}
+
+pub(super) fn silu(value: f64) -> f64 {
+    value * sigmoid(value)
+}
+
+fn capped(value: f64, cap: f32) -> f64 {
+    f64::from(cap) * (value / f64::from(cap)).tanh()
+}
+
+fn read_integer(array: Address, index: usize) -> i32 {
+    bytemuck::pod_read_unaligned(view(array + index * size_of::<i32>(), size_of::<i32>()))
+}
+
+fn map(op: &Map) {
+    for row in 0..op.rows {
+        let target_row = op.scatter.map_or(Some(row), |scatter| {
+            let index = usize::try_from(read_integer(scatter.indices, row)).ok();
+            index.filter(|&index| index < scatter.limit)
+        });
+        if let Some(target_row) = target_row {
+            map_row(op.function, op.target.row(target_row), op.source.row(row), op.width);
+        }
+    }
+}
+
+fn map_row(function: Function, target: Address, source: Address, width: usize) {
+    let each = |apply: &dyn Fn(f64, f64) -> f64| {
+        let pairs = read_row(target, 0, width).into_iter().zip(read_row(source, 0, width));
+        write_row(target, 0, &pairs.map(|(t, s)| apply(t, s)).collect::<Vec<_>>());
+    };
+    match function {
+        Function::Copy if target == source => {}
+        Function::Copy => write(target, view(source, width * size_of::<f32>())),
+        Function::Add => each(&|t, s| t + s),
+        Function::SiluMul => each(&|t, s| silu(t) * s),
+        Function::CappedGate { gate_cap, up_cap } => {
+            each(&|t, s| capped(t, gate_cap) * sigmoid(t) * capped(s, up_cap));
+        }
+    }
+}
+
+fn norm(op: &Norm) {
+    let weight = op.weight.map_or(vec![1.0; op.width], |weight| read_row(weight, 0, op.width));
+    for row in 0..op.rows {
+        let mut values = read_row(op.source.row(row), 0, op.width);
+        let root = (dot(&values, &values) / op.divisor as f64 + f64::from(op.eps)).sqrt();
+        for (value, weight) in values.iter_mut().zip(&weight) {
+            *value *= weight / root;
+        }
+        if let Some((function, gates)) = op.gate {
+            for (value, gate) in values.iter_mut().zip(read_row(gates, row, op.width)) {
+                *value *= if function == Gate::Silu { silu(gate) } else { sigmoid(gate) };
+            }
+        }
+        write_row(op.target.row(row), 0, &values);
+    }
+}
+
+fn rope(op: &Rope) {
+    let half = op.frequencies.len();
+    for row in 0..op.rows {
+        let position = match op.positions {
+            Positions::From(first) => i64::from(first) + (row / op.heads) as i64,
+            Positions::Listed(list) => read_integer(list, row / op.heads).into(),
+        };
+        let input = read_row(op.values.row(row), 0, 2 * half);
+        let mut output = vec![0.0; 2 * half];
+        for (pair, frequency) in op.frequencies.iter().enumerate() {
+            // The angle is rounded to f32, as in the engines whose output this must match.
+            let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+            let (a, b) = (input[2 * pair], input[2 * pair + 1]);
+            (output[pair], output[half + pair]) = (a * cos - b * sin, b * cos + a * sin);
+        }
+        write_row(op.values.row(row), 0, &output);
+    }
+}
+
+/// The Walsh-Hadamard transform in natural order.
+fn hadamard(values: &mut [f64]) {
+    if values.len() > 1 {
+        let (low, high) = values.split_at_mut(values.len() / 2);
+        hadamard(low);
+        hadamard(high);
+        for (a, b) in low.iter_mut().zip(high) {
+            (*a, *b) = (*a + *b, *a - *b);
+        }
+    }
+}
+
+fn rotated_gate(op: &RotatedGate) {
+    for row in 0..op.rows {
+        let mut values = read_row(op.up, row, op.width);
+        for (value, gate) in values.iter_mut().zip(read_row(op.gate, row, op.width)) {
+            *value *= silu(gate);
+        }
+        for piece in rotation_pieces(op.width) {
+            let (factor, signs) =
+                ((piece.len() as f64).sqrt().recip(), rotation_signs(piece.len()));
+            for (value, negated) in values[piece.clone()].iter_mut().zip(signs) {
+                *value *= if negated { -factor } else { factor };
+            }
+            hadamard(&mut values[piece]);
+        }
+        write_row(op.gate, row, &values);
+    }
+}
+
+fn router_scores(op: &RouterScores) {
+    let input = read_row(op.input, 0, op.width);
+    for (expert, bias) in read_row(op.bias, 0, op.experts).into_iter().enumerate() {
+        let score = f64::from(sigmoid(dot(&read_row(op.weights, expert, op.width), &input)) as f32);
+        write_row(op.output, expert, &[score, score + bias]);
+    }
+}
+
+fn convolve(op: &Convolve) {
+    for channel in 0..op.channels {
+        let mut window = read_row(op.history, channel, op.taps - 1);
+        window.extend(read_row(op.values, channel, 1));
+        write_row(
+            op.values,
+            channel,
+            &[silu(dot(&read_row(op.weights, channel, op.taps), &window))],
+        );
+        write_row(op.history, channel, &window[1..]);
+    }
+}
+
+fn delta_rule(op: &DeltaRule) {
+    let heads = op.decay.len();
+    let values = op.input.plus_floats(2 * op.key_heads * op.key_width);
+    for head in 0..heads {
+        let key_head = head / (heads / op.key_heads);
+        let query = read_row(op.input, key_head, op.key_width);
+        let key = read_row(op.input, op.key_heads + key_head, op.key_width);
+        let mut state = read_row(op.state, head, op.key_width * op.value_width);
+        state.iter_mut().for_each(|value| *value *= f64::from(op.decay[head]));
+        let mut error = read_row(values, head, op.value_width);
+        for (row, &key) in state.chunks(op.value_width).zip(&key) {
+            add_scaled(&mut error, -key, row);
+        }
+        let mut output = vec![0.0; op.value_width];
+        for (index, row) in state.chunks_mut(op.value_width).enumerate() {
+            add_scaled(row, key[index] * f64::from(op.rate[head]), &error);
+            add_scaled(&mut output, query[index] / (op.key_width as f64).sqrt(), row);
+        }
+        write_row(op.state, head, &state);
+        write_row(op.output, head, &output);
+    }
+}

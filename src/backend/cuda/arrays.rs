@@ -1,0 +1,157 @@
+//! Launches the primitives on arrays.
+
+use super::engine::Engine;
+use super::kernels::{Kernel, Launch, WARP_THREADS};
+use super::params::*;
+use super::products::padded;
+use crate::backend::arrays::{
+    ArrayOp, Convolve, DeltaRule, Function, Gate, Map, Norm, Positions, Rope, RotatedGate,
+    RouterScores,
+};
+use crate::error::Result;
+use crate::ops::delta::{MAX_DELTA_HEADS, MAX_DELTA_WIDTH};
+use crate::ops::rope::MAX_ROPE_WIDTH;
+
+const _: () = assert!(
+    2 * ROPE_MAX_PAIRS == MAX_ROPE_WIDTH
+        && DELTA_MAX_HEADS == MAX_DELTA_HEADS
+        && DELTA_MAX_KEY_WIDTH as usize == MAX_DELTA_WIDTH
+);
+
+/// Gives each row just enough threads to hold it, and returns the log2 of their number too.
+fn team_launch(kernel: Kernel, rows: usize, width: usize) -> (Launch, u32) {
+    let team = (width as u32).div_ceil(TEAM_THREAD_COLS).next_power_of_two().min(TEAM_MAX_THREADS);
+    let threads = team.max(FLAT_THREADS);
+    (Launch { threads, ..kernel.on(rows.div_ceil((threads / team) as usize)) }, team.ilog2())
+}
+
+impl Engine {
+    pub fn apply(&mut self, op: &ArrayOp) -> Result<()> {
+        match op {
+            ArrayOp::Map(op) => self.map(op),
+            ArrayOp::Norm(op) => self.norm(op),
+            ArrayOp::Rope(op) => self.rope(op),
+            ArrayOp::RotatedGate(op) => self.rotated_gate(op),
+            ArrayOp::RouterScores(op) => self.router_scores(op),
+            ArrayOp::Convolve(op) => self.convolve(op),
+            ArrayOp::DeltaRule(op) => self.delta_rule(op),
+        }
+    }
+
+    pub fn map(&self, op: &Map) -> Result<()> {
+        let (function, constants) = match op.function {
+            Function::Copy => (MapFunction::Copy, [0.0; 2]),
+            Function::Add => (MapFunction::Add, [0.0; 2]),
+            Function::SiluMul => (MapFunction::SiluMul, [0.0; 2]),
+            Function::CappedGate { gate_cap, up_cap } => {
+                (MapFunction::CappedGate, [gate_cap, up_cap])
+            }
+        };
+        let params = MapParams {
+            target: op.target.address.as_ptr(),
+            source: op.source.address.as_ptr(),
+            indices: op.scatter.map_or(std::ptr::null(), |scatter| scatter.indices.as_ptr()),
+            target_rows: op.scatter.map_or(op.rows, |scatter| scatter.limit) as u64,
+            target_stride: op.target.stride as u64,
+            source_stride: op.source.stride as u64,
+            rows: op.rows as u64,
+            width: op.width as u64,
+            function,
+            constants,
+        };
+        let quads = op.rows * op.width.div_ceil(4);
+        self.launch(
+            Kernel::Map.on(quads.div_ceil((FLAT_THREADS * MAP_THREAD_QUADS) as usize)),
+            &params,
+        )
+    }
+
+    fn norm(&self, op: &Norm) -> Result<()> {
+        let (launch, team_shift) = team_launch(Kernel::Norm, op.rows, op.width);
+        let params = NormParams {
+            target: op.target.address.as_ptr(),
+            source: op.source.address.as_ptr(),
+            weight: op.weight.unwrap_or_default().as_ptr(),
+            gate: op.gate.map_or(std::ptr::null(), |(_, gate)| gate.as_ptr()),
+            target_stride: op.target.stride as u64,
+            source_stride: op.source.stride as u64,
+            rows: op.rows as u64,
+            share: (op.divisor as f64).recip(),
+            width: op.width as u32,
+            team_shift,
+            eps: op.eps,
+            silu_gate: matches!(op.gate, Some((Gate::Silu, _))).into(),
+        };
+        self.launch(launch, &params)
+    }
+
+    fn rope(&self, op: &Rope) -> Result<()> {
+        let (positions, first_position) = match op.positions {
+            Positions::From(first) => (std::ptr::null(), first),
+            Positions::Listed(list) => (list.as_ptr::<i32>().cast_const(), 0),
+        };
+        let params = RopeParams {
+            values: op.values.address.as_ptr(),
+            positions,
+            stride: op.values.stride as u64,
+            rows: op.rows as u64,
+            first_position,
+            heads: op.heads as u32,
+            pairs: op.frequencies.len() as u32,
+            frequencies: padded(op.frequencies),
+        };
+        self.launch(
+            Kernel::Rope.on(op.rows.div_ceil((FLAT_THREADS / WARP_THREADS) as usize)),
+            &params,
+        )
+    }
+
+    fn rotated_gate(&self, op: &RotatedGate) -> Result<()> {
+        let params = RotateParams {
+            tables: self.tables.address.as_ptr(),
+            gate: op.gate.as_ptr(),
+            up: op.up.as_ptr(),
+            width: op.width as u32,
+        };
+        self.launch(Kernel::Rotate.on(op.rows), &params)
+    }
+
+    fn router_scores(&mut self, op: &RouterScores) -> Result<()> {
+        let params = RouterParams {
+            input: op.input.as_ptr(),
+            weights: op.weights.as_ptr(),
+            bias: op.bias.as_ptr(),
+            output: op.output.as_ptr(),
+            width: op.width as u32,
+        };
+        self.staging.before_writing(op.output);
+        self.launch(Kernel::Router.on(op.experts), &params)
+    }
+
+    fn convolve(&self, op: &Convolve) -> Result<()> {
+        let params = ConvolveParams {
+            values: op.values.as_ptr(),
+            weights: op.weights.as_ptr(),
+            history: op.history.as_ptr(),
+            channels: op.channels as u32,
+            taps: op.taps as u32,
+        };
+        self.launch(Kernel::Convolve.on(op.channels.div_ceil(FLAT_THREADS as usize)), &params)
+    }
+
+    fn delta_rule(&self, op: &DeltaRule) -> Result<()> {
+        let params = DeltaParams {
+            input: op.input.as_ptr(),
+            state: op.state.as_ptr(),
+            output: op.output.as_ptr(),
+            heads: op.decay.len() as u32,
+            key_heads: op.key_heads as u32,
+            key_width: op.key_width as u32,
+            value_width: op.value_width as u32,
+            decay: padded(op.decay),
+            rate: padded(op.rate),
+        };
+        let blocks = op.decay.len() * op.value_width.div_ceil(WARP_THREADS as usize);
+        self.launch(Kernel::DeltaRule.on(blocks), &params)
+    }
+}

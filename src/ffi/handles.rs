@@ -1,0 +1,56 @@
+//! The objects behind the C ABI's handles.
+//!
+//! A handle is a slot and its generation, so a freed one is recognised and never reaches memory.
+//! Calls hold their own reference: freeing an object that another thread is using is safe.
+
+use std::marker::PhantomData;
+use std::sync::{Arc, LazyLock};
+
+use parking_lot::RwLock;
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+
+use super::args::null_argument;
+use super::{ColiCudaDn, ColiCudaTensor};
+use crate::error::{Error, Result};
+use crate::ops::delta::DeltaLayer;
+use crate::tensor::Tensor;
+
+pub(super) static TENSORS: Registry<ColiCudaTensor, Tensor> = Registry::new();
+pub(super) static DELTA_LAYERS: Registry<ColiCudaDn, DeltaLayer> = Registry::new();
+
+/// Objects of type `T`, which C knows as pointers to `H`.
+pub(super) struct Registry<H, T> {
+    slots: LazyLock<RwLock<SlotMap<DefaultKey, Arc<T>>>>,
+    handle: PhantomData<fn(H)>,
+}
+
+/// Live generations are odd. The slot map would take an even one for its odd neighbour.
+fn key<H>(handle: *const H) -> DefaultKey {
+    let data = KeyData::from_ffi(handle as u64);
+    if data.as_ffi() == handle as u64 { data.into() } else { DefaultKey::null() }
+}
+
+fn stale(name: &str) -> Error {
+    Error::invalid(format!("{name} is a stale handle: it was freed, or never came from an upload"))
+}
+
+impl<H, T> Registry<H, T> {
+    const fn new() -> Self {
+        Self { slots: LazyLock::new(RwLock::default), handle: PhantomData }
+    }
+
+    pub fn insert(&self, object: T) -> *mut H {
+        self.slots.write().insert(Arc::new(object)).data().as_ffi() as *mut H
+    }
+
+    pub fn remove(&self, name: &str, handle: *const H) -> Result<Arc<T>> {
+        self.slots.write().remove(key(handle)).ok_or_else(|| stale(name))
+    }
+
+    pub fn get(&self, name: &str, handle: *const H) -> Result<Arc<T>> {
+        if handle.is_null() {
+            return Err(null_argument(name));
+        }
+        self.slots.read().get(key(handle)).cloned().ok_or_else(|| stale(name))
+    }
+}

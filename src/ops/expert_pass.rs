@@ -1,0 +1,164 @@
+//! The launches of gated MLPs, which every expert call is made of.
+
+use super::rows::{Chunk, Chunking, Rows};
+use crate::backend::arrays::{ArrayOp, Function, Map, RotatedGate};
+use crate::backend::{
+    Address, Backend, Job, MAX_REQUEST_ROWS, Precision, Products, WORKSPACE_BYTES, Weights,
+};
+use crate::error::Result;
+use crate::format::Encoding;
+
+/// The matrices of an expert, known to fit together.
+#[derive(Clone, Copy)]
+pub(super) struct Matrices {
+    pub gate: Weights,
+    pub up: Weights,
+    pub down: Weights,
+}
+
+impl Matrices {
+    pub fn width(&self) -> usize {
+        self.gate.spec.cols()
+    }
+
+    pub fn hidden(&self) -> usize {
+        self.gate.spec.rows()
+    }
+
+    /// Workspace that one row needs for its gate and up values.
+    pub fn hidden_row_bytes(&self) -> usize {
+        2 * self.hidden() * size_of::<f32>()
+    }
+
+    fn rotates(&self) -> bool {
+        self.down.spec.encoding() == Encoding::E8
+    }
+}
+
+/// One expert applied to a run of input rows.
+pub(super) struct Assignment {
+    pub expert: Matrices,
+    pub input_row: usize,
+    pub rows: usize,
+}
+
+/// Experts of one shape on device rows. Their outputs follow each other in `output`.
+pub(super) struct ExpertPass<'a> {
+    pub assignments: &'a [Assignment],
+    pub input: Address,
+    pub gather: Option<&'a [u32]>,
+    /// Room for [`Matrices::hidden_row_bytes`] for every row.
+    pub hidden: Address,
+    pub output: Address,
+    pub precision: Precision,
+    /// What joins gate and up in place of SiLU.
+    pub activation: Option<Function>,
+    /// As [`Products::pinned`].
+    pub pinned: bool,
+}
+
+impl ExpertPass<'_> {
+    /// The most rows in one pass: gate and up each take a row number.
+    pub const MAX_ROWS: usize = MAX_REQUEST_ROWS / 2;
+
+    /// Queues two products: gate and up together, then down. That applies SiLU as it reads, except
+    /// to rows that need a step of their own, which leaves its result in place of the gate values.
+    pub fn queue(&self, backend: &mut dyn Backend) -> Result<()> {
+        let total: usize = self.assignments.iter().map(|assignment| assignment.rows).sum();
+        let mut widening = Vec::with_capacity(2 * self.assignments.len());
+        let mut fused = Vec::with_capacity(self.assignments.len());
+        let mut activated = Vec::new();
+        let mut row = 0;
+        for &Assignment { expert, input_row, rows } in self.assignments {
+            let job = |weights, input_row, output_row| Job { weights, input_row, output_row, rows };
+            widening.push(job(expert.gate, input_row, row));
+            widening.push(job(expert.up, input_row, total + row));
+            let own_step = self.activation.is_some() || expert.rotates();
+            (if own_step { &mut activated } else { &mut fused }).push(job(expert.down, row, row));
+            row += rows;
+        }
+        backend.products(&Products {
+            gather: self.gather,
+            pinned: self.pinned,
+            ..Products::plain(&widening, self.input, self.hidden, self.precision)
+        })?;
+
+        let width = self.assignments[0].expert.hidden();
+        let (gates, ups) = (self.hidden, self.hidden.plus_floats(total * width));
+        for run in activated.chunk_by(|a, b| a.input_row + a.rows == b.input_row) {
+            let rows = run.iter().map(|job| job.rows).sum();
+            let [gate, up] = [gates, ups].map(|all| all.plus_floats(run[0].input_row * width));
+            backend.apply(&match self.activation {
+                Some(function) => ArrayOp::Map(Map::flat(function, gate, up, rows * width)),
+                None => ArrayOp::RotatedGate(RotatedGate { gate, up, rows, width }),
+            })?;
+        }
+        for (jobs, input, gate) in [(&activated, gates, None), (&fused, ups, Some(gates))] {
+            if !jobs.is_empty() {
+                let plain = Products::plain(jobs, input, self.output, self.precision);
+                backend.products(&Products { gate, pinned: self.pinned, ..plain })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Experts of one shape, each of which owns the next rows of a call.
+pub(super) struct Group {
+    members: Vec<(Matrices, usize)>,
+    pub precision: Precision,
+    pub activation: Option<Function>,
+    /// As [`Products::pinned`].
+    pub pinned: bool,
+    /// Whether one input row stands for all.
+    shared_row: bool,
+}
+
+impl Group {
+    /// `members` pairs each expert with its row count, and is not empty.
+    pub fn new(members: Vec<(Matrices, usize)>, precision: Precision) -> Self {
+        Self { members, precision, activation: None, pinned: false, shared_row: false }
+    }
+
+    pub fn total_rows(&self) -> usize {
+        self.members.iter().map(|&(_, rows)| rows).sum()
+    }
+
+    pub fn widths(&self) -> (usize, usize) {
+        (self.members[0].0.width(), self.members[0].0.width())
+    }
+
+    /// When decoding, hosts pass the same token once for each of its experts.
+    pub fn share_equal_rows(&mut self, rows: &mut Rows) {
+        self.shared_row = self.total_rows() == self.members.len() && rows.collapse_equal_rows();
+    }
+
+    pub fn chunking(&self) -> Chunking {
+        let fitting = WORKSPACE_BYTES / self.members[0].0.hidden_row_bytes();
+        Chunking { max_rows: ExpertPass::MAX_ROWS.min(fitting), ..Chunking::default() }
+    }
+
+    pub fn queue(&self, backend: &mut dyn Backend, chunk: &Chunk) -> Result<()> {
+        let mut assignments = Vec::with_capacity(self.members.len());
+        let mut next = 0;
+        for &(expert, rows) in &self.members {
+            let (start, end) = (chunk.rows.start.max(next), chunk.rows.end.min(next + rows));
+            next += rows;
+            if start < end {
+                let input_row = if self.shared_row { 0 } else { start - chunk.rows.start };
+                assignments.push(Assignment { expert, input_row, rows: end - start });
+            }
+        }
+        let pass = ExpertPass {
+            assignments: &assignments,
+            input: chunk.input,
+            gather: None,
+            hidden: backend.workspace(chunk.rows.len() * self.members[0].0.hidden_row_bytes())?,
+            output: chunk.output,
+            precision: self.precision,
+            activation: self.activation,
+            pinned: self.pinned,
+        };
+        pass.queue(backend)
+    }
+}

@@ -1,0 +1,148 @@
+//! Expert groups that are started by one call and finished by another.
+
+use super::experts::{Expert, checked_group};
+use super::group_stats::count_group;
+use super::moe::{Layer, Routing};
+use super::rows::{Chunk, Rows, drain_on_error};
+use crate::backend::{Address, Backend, Combine, ISSUE_LANE, Term};
+use crate::device::Device;
+use crate::error::{Result, ensure, try_zeroed};
+use crate::operand::{DeviceSpan, Input};
+use crate::runtime::MAX_DEVICES;
+
+/// The most rows in an issued group, which runs as one chunk.
+const MAX_ISSUED_ROWS: usize = 1024;
+
+/// What a device remembers between an issue and its take.
+#[derive(Default)]
+pub(crate) struct InFlight {
+    /// The floats that the pending group will give.
+    pending: Option<usize>,
+    /// Where they go. It only grows, so that a warm call allocates nothing.
+    result: Vec<f32>,
+    has_issued_resident: bool,
+}
+
+/// Starts [`expert_group`](crate::expert_group) on host rows, and returns without waiting.
+///
+/// A device has one group in flight at a time. Any other call may come before the take.
+pub fn expert_group_issue(members: &[(Expert, usize)], x: Input) -> Result<()> {
+    let mut group = checked_group(members)?;
+    let (device, total) = (members[0].0.device(), group.total_rows());
+    ensure!(total <= MAX_ISSUED_ROWS, "an issue takes up to {MAX_ISSUED_ROWS} rows, got {total}");
+    let mut in_flight = device.in_flight();
+    ensure!(
+        in_flight.pending.is_none(),
+        "device {} already has a group in flight: take it first",
+        device.ordinal()
+    );
+    let floats = total * group.widths().1;
+    let larger = (floats > in_flight.result.len()).then(|| try_zeroed(floats)).transpose()?;
+    let mut rows = Rows::deferred(x, total, group.widths())?;
+    group.share_equal_rows(&mut rows);
+
+    let backend = &mut *device.lock()?;
+    x.check_memory("x", backend)?;
+    let queued = rows
+        .stage(backend, ISSUE_LANE, 0..total, 1)
+        .and_then(|chunk| group.queue(backend, &chunk))
+        .and_then(|()| backend.send_back(ISSUE_LANE));
+    drain_on_error(backend, queued)?;
+    // Only now, because `x` may be the previous result.
+    if let Some(larger) = larger {
+        in_flight.result = larger;
+    }
+    in_flight.pending = Some(floats);
+    count_group(device.ordinal(), members.len(), total, Default::default());
+    Ok(())
+}
+
+/// Waits for the group in flight and hands its rows to `read`, which must not issue or take.
+///
+/// Nothing is pending afterwards, even on failure. The rows stay in place until the next issue.
+pub fn expert_group_take<T>(device: &Device, read: impl FnOnce(&[f32]) -> T) -> Result<T> {
+    let mut in_flight = device.in_flight();
+    let floats = in_flight.pending.take().unwrap_or(0);
+    ensure!(floats > 0, "device {} has no group in flight", device.ordinal());
+    let rows = &mut in_flight.result[..floats];
+    device.lock()?.collect(ISSUE_LANE, bytemuck::cast_slice_mut(rows))?;
+    Ok(read(rows))
+}
+
+/// Queues `slot = Σ weight · expert(x)` for one row, added in order. Both arrays are on `home`.
+///
+/// If the experts are on another device, the two work at the same time, and `slot` must be left
+/// alone until [`resident_take`].
+pub fn resident_issue(
+    members: &[(Expert, f32)],
+    home: &Device,
+    x: DeviceSpan,
+    slot: DeviceSpan,
+) -> Result<()> {
+    let one_row_each: Vec<_> = members.iter().map(|&(expert, _)| (expert, 1)).collect();
+    let width = checked_group(&one_row_each)?.widths().0;
+    x.check_shape("x", 1, width)?;
+    slot.check_shape("the slot", 1, width)?;
+    slot.check_apart_from("x", &x)?;
+    let (table, weights): (Vec<_>, Vec<_>) =
+        members.iter().map(|&(expert, weight)| (Some(expert), weight)).unzip();
+    let ids: Vec<_> = (0..members.len() as i32).collect();
+    let layer = Layer::new(&table, Routing { ids: &ids, weights: &weights, top_k: ids.len() }, 1)?;
+    let device = members[0].0.device();
+    let queue = |backend: &mut dyn Backend, input: Address, output: Address| {
+        layer.queue(backend, device, &Chunk { rows: 0..1, input, output })
+    };
+
+    if device == home {
+        queue(&mut *home.lock_for(&[("x", x), ("the slot", slot)])?, x.address, slot.address)?;
+    } else {
+        let [mut home, mut worker] = home.lock_with(device)?;
+        x.check_words("x", &mut *home)?;
+        slot.check_words("the slot", &mut *home)?;
+        let input = worker.interim(x.bytes + slot.bytes)?;
+        worker.follow(home.mark()?)?;
+        worker.copy_across(input, x.address, x.bytes)?;
+        // Later work at home may overwrite `x`, so it waits for the copy, and for no more.
+        home.follow(worker.mark()?)?;
+        queue(&mut *worker, input, input + x.bytes)?;
+        worker.copy_across(slot.address, input + x.bytes, slot.bytes)?;
+    }
+    device.in_flight().has_issued_resident = true;
+    Ok(())
+}
+
+/// Queues `sum = Σₖ slots[k]` on `home`, in order, after the latest issue of each of `devices`.
+pub fn resident_take(
+    home: &Device,
+    devices: &[Device],
+    slots: DeviceSpan,
+    sum: DeviceSpan,
+) -> Result<()> {
+    let (count, width) = (devices.len(), sum.floats("the sum")?);
+    ensure!((1..=MAX_DEVICES).contains(&count), "there must be 1 to {MAX_DEVICES} devices");
+    ensure!(width <= i32::MAX as usize, "D must be a 32-bit integer");
+    slots.check_shape("the slots", count, width)?;
+    // A thread reads all of its column before it writes, so the sum may replace a slot.
+    if slots.address.bytes_until(sum.address).is_none_or(|offset| offset % sum.bytes != 0) {
+        sum.check_apart_from("the slots", &slots)?;
+    }
+    for device in devices {
+        ensure!(
+            device.in_flight().has_issued_resident,
+            "device {} has never issued a resident group",
+            device.ordinal()
+        );
+    }
+    for device in devices.iter().filter(|&device| device != home) {
+        let [mut home, mut worker] = home.lock_with(device)?;
+        home.follow(worker.mark()?)?;
+    }
+    let terms: Vec<_> = (0..count as u32).map(|row| Term { row: Some(row), weight: 1.0 }).collect();
+    home.lock_for(&[("the slots", slots), ("the sum", sum)])?.combine(&Combine {
+        terms: &terms,
+        terms_per_row: count,
+        width,
+        input: slots.address,
+        output: sum.address,
+    })
+}
