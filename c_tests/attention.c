@@ -1,4 +1,4 @@
-/* Absorbed attention in all four forms, at odd shapes and with hard values. */
+/* Absorbed attention in all eight forms, at odd shapes and with hard values. */
 #include "support/support.h"
 
 /* GLM's cache widths, and widths that no vector load fits. Q and V are small to save time. */

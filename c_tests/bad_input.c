@@ -3,31 +3,19 @@
 
 #include "support/support.h"
 
-enum { WIDTH = 48, HIDDEN = 32, ROWS = 2, FLOATS = 4096, MISSING_DEVICE = 9999 };
+enum { WIDTH = 48, HIDDEN = 32, ROWS = 2, MISSING_DEVICE = 9999 };
 
 static const Shape SHAPE = {.S = ROWS, .H = 2, .Q = 4, .R = 4, .V = 8, .K = 16, .T = 5};
 
-/* Arrays large enough for every call here, indexed by whether they are on the device. */
-static float *inputs[2];
-static float *outputs[2];
-static float *untouched;
-
-static void check_outputs_untouched(void) {
-    float resident[FLOATS];
-    CHECK_OK(coli_cuda_pipe_download(0, outputs[true], resident, sizeof resident));
-    check_same_bits(resident, untouched, 1, FLOATS);
-    check_same_bits(outputs[false], untouched, 1, FLOATS);
-}
-
-#define CHECK_HARMLESS(call, cause) (CHECK_REFUSED(call, cause), check_outputs_untouched())
-
 static void bad_uploads(void) {
-    static const int UNKNOWN_FORMATS[] = {-1, 5, 99};
+    static const int UNKNOWN_FORMATS[] = {-1, 5, 9, 99};
     const float *data = inputs[false];
     ColiCudaTensor *t = NULL;
     CHECK_REFUSED(coli_cuda_tensor_upload(NULL, data, data, FMT_Q8, 4, 4, 0), "tensor is NULL");
     CHECK_REFUSED(coli_cuda_tensor_upload(&t, NULL, data, FMT_Q8, 4, 4, 0), "weights is NULL");
     CHECK_REFUSED(coli_cuda_tensor_upload(&t, data, NULL, FMT_Q8, 4, 4, 0), "scales is NULL");
+    CHECK_REFUSED(coli_cuda_tensor_upload(&t, data, NULL, FMT_MXFP4, 32, 4, 0), "scales is NULL");
+    CHECK_REFUSED(coli_cuda_tensor_upload(&t, data, NULL, FMT_FP8, 4, 4, 0), "scales is NULL");
     CHECK_REFUSED(coli_cuda_tensor_upload(&t, data, data, FMT_Q8, 0, 4, 0), "I must");
     CHECK_REFUSED(coli_cuda_tensor_upload(&t, data, data, FMT_Q8, 4, -4, 0), "O must");
     CHECK_REFUSED(coli_cuda_tensor_upload(&t, data, data, FMT_Q8, 4, 4, MISSING_DEVICE), "9999");
@@ -110,14 +98,16 @@ static void check_bad_experts(const Entry *entry, Layer good) {
 }
 
 static void bad_rows_and_layers(void) {
-    for (int e = 0; e < ENTRY_COUNT; e++) {
+    for (int e = 0; e < RESIDENT_ISSUE; e++) {
         const Entry *entry = &ENTRIES[e];
         describe_case("%s", entry->name);
         float *x = inputs[entry->on_device];
         float *y = outputs[entry->on_device];
         Workload workload = random_workload(random_layer(entry->kind, Q4, WIDTH, HIDDEN));
         Layer layer = workload.layer;
-        CHECK_HARMLESS(entry->call(&layer, NULL, x, ROWS), "y is NULL");
+        if (e != GROUP_ISSUE) {
+            CHECK_HARMLESS(entry->call(&layer, NULL, x, ROWS), "y is NULL");
+        }
         CHECK_HARMLESS(entry->call(&layer, y, NULL, ROWS), "x is NULL");
         CHECK_HARMLESS(entry->call(&layer, y, x, 0), "positive");
         CHECK_HARMLESS(entry->call(&layer, y, x, -1), "positive");
@@ -139,6 +129,22 @@ static int group_of(const Table *table, const int *rows, int count) {
                                   rows, count, outputs[false], inputs[false]);
 }
 
+static int pinned_group_of(const Table *table, const int *rows, int count) {
+    return coli_cuda_expert_group_pinned(table->handles[GATE], table->handles[UP],
+                                         table->handles[DOWN], rows, count, outputs[false],
+                                         inputs[false], true);
+}
+
+static int issued_group_of(const Table *table, const int *rows, int count) {
+    return issue_group(table, rows, count, inputs[false]);
+}
+
+static void check_bad_group(const Table *table, const int *rows, int count, const char *cause) {
+    CHECK_HARMLESS(group_of(table, rows, count), cause);
+    CHECK_HARMLESS(pinned_group_of(table, rows, count), cause);
+    CHECK_HARMLESS(issued_group_of(table, rows, count), cause);
+}
+
 static int route(const Table *table, int count, const int *ids, const float *weights, int top_k) {
     return coli_cuda_moe(table->handles[GATE], table->handles[UP], table->handles[DOWN], count, ids,
                          weights, top_k, outputs[false], inputs[false], 1);
@@ -150,11 +156,11 @@ static void bad_tables(void) {
     static const int BOTH_DEVICES[] = {0, 1};
     const float *weights = inputs[false];
     Table table = random_table((TablePlan){COUNT, COUNT, WIDTH, HIDDEN, .two_devices = true});
-    CHECK_HARMLESS(group_of(&table, ONES, 0), "count");
-    CHECK_HARMLESS(group_of(&table, ONES, MAX_GROUP + 1), "count");
-    CHECK_HARMLESS(group_of(&table, NULL, 1), "rows is NULL");
-    CHECK_HARMLESS(group_of(&table, (int[]){1, 0, 1}, 3), "rows");
-    CHECK_HARMLESS(group_of(&table, ONES, 2), "another device");
+    check_bad_group(&table, ONES, 0, "count");
+    check_bad_group(&table, ONES, MAX_GROUP + 1, "count");
+    check_bad_group(&table, NULL, 1, "rows is NULL");
+    check_bad_group(&table, (int[]){1, 0, 1}, 3, "rows");
+    check_bad_group(&table, ONES, 2, "another device");
 
     CHECK_HARMLESS(route(&table, 0, ONES, weights, 1), "count");
     CHECK_HARMLESS(route(&table, MAX_TABLE + 1, ONES, weights, 1), "count");
@@ -170,54 +176,67 @@ static void bad_tables(void) {
 
     Table incomplete = table;
     incomplete.handles[UP] = NULL;
-    CHECK_HARMLESS(group_of(&incomplete, ONES, 1), "ups is NULL");
+    check_bad_group(&incomplete, ONES, 1, "ups is NULL");
     CHECK_HARMLESS(route(&incomplete, COUNT, ONES, weights, 1), "ups is NULL");
 
     Layer wider = mixed_expert(Q4, Q4, Q4, WIDTH, HIDDEN + 1, 0);
     for (int m = 0; m < EXPERT_MATRICES; m++) {
         table.handles[m][1] = wider.matrices[m].tensor;
     }
-    CHECK_HARMLESS(group_of(&table, ONES, 2), "shape");
+    check_bad_group(&table, ONES, 2, "shape");
     CHECK_HARMLESS(route(&table, COUNT, BOTH_DEVICES, weights, 2), "shape");
     free_layer(&wider);
     free_table(&table);
 }
 
-#define CHECK_BAD_FIELD(field, value, cause)                                                       \
-    do {                                                                                           \
-        Attention bad = good;                                                                      \
-        bad.field = value;                                                                         \
-        describe_call("%s = %s", #field, #value);                                                  \
-        CHECK_HARMLESS(call_form(form, &bad, ctx), cause);                                         \
-    } while (0)
+#define CHECK_BAD_FORM(field, value, cause)                                                        \
+    CHECK_BAD_FIELD(call_form(form, &bad, result), field, value, cause)
 
-static void check_bad_attention(const Form *form, Attention good) {
+static void check_bad_projection(const Form *form, Attention good, float *result) {
+    Matrix wider = resident_matrix(Q4, good.o_proj.I + 1, good.o_proj.O, 0);
+    Matrix elsewhere = resident_matrix(Q4, good.o_proj.I, good.o_proj.O, 1);
+    CHECK_BAD_FORM(o_proj.tensor, freed_handle(), "stale");
+    CHECK_BAD_FORM(o_proj, wider, "o_proj");
+    CHECK_BAD_FORM(o_proj, elsewhere, "device");
+    free_matrix(&wider);
+    free_matrix(&elsewhere);
+}
+
+static void check_bad_attention(const Form *form, Attention problem) {
     describe_case("%s", form->name);
-    float *ctx = outputs[form->rows_on_device];
-    good.q = inputs[form->rows_on_device];
-    good.latent = inputs[form->cache_on_device];
-    good.rope = inputs[form->cache_on_device];
-    CHECK_HARMLESS(call_form(form, &good, NULL), "ctx is NULL");
-    CHECK_BAD_FIELD(kv_b.tensor, NULL, "kv_b is NULL");
-    CHECK_BAD_FIELD(kv_b.tensor, freed_handle(), "stale");
-    CHECK_BAD_FIELD(q, NULL, "q is NULL");
-    CHECK_BAD_FIELD(latent, NULL, "latent is NULL");
-    CHECK_BAD_FIELD(rope, NULL, "rope is NULL");
-    CHECK_BAD_FIELD(scale, NAN, "scale");
-    CHECK_BAD_FIELD(shape.H, 0, "H must");
-    CHECK_BAD_FIELD(shape.Q, -1, "Q must");
-    CHECK_BAD_FIELD(shape.R, 0, "R must");
-    CHECK_BAD_FIELD(shape.V, 0, "V must");
-    CHECK_BAD_FIELD(shape.K, 0, "K must");
-    CHECK_BAD_FIELD(shape.T, 0, "T must");
-    CHECK_BAD_FIELD(shape.H, SHAPE.H + 1, "kv_b is");
-    CHECK_BAD_FIELD(shape.K, SHAPE.K - 1, "kv_b is");
+    bool ragged = form == &FORMS[PROJECT_RAGGED];
+    float *result = outputs[form->result_on_device];
+    Attention good = on_sentinels(form, problem);
+    CHECK_HARMLESS(call_form(form, &good, NULL), form->projects ? "out is NULL" : "ctx is NULL");
+    CHECK_BAD_FORM(kv_b.tensor, NULL, "kv_b is NULL");
+    CHECK_BAD_FORM(kv_b.tensor, freed_handle(), "stale");
+    CHECK_BAD_FORM(q, NULL, "q is NULL");
+    CHECK_BAD_FORM(latent, NULL, "latent is NULL");
+    CHECK_BAD_FORM(rope, NULL, "rope is NULL");
+    CHECK_BAD_FORM(scale, NAN, "scale");
+    CHECK_BAD_FORM(shape.H, 0, "H must");
+    CHECK_BAD_FORM(shape.Q, -1, "Q must");
+    CHECK_BAD_FORM(shape.R, 0, "R must");
+    CHECK_BAD_FORM(shape.V, 0, "V must");
+    CHECK_BAD_FORM(shape.K, 0, "K must");
+    CHECK_BAD_FORM(shape.T, 0, ragged ? "max_t" : "T must");
+    CHECK_BAD_FORM(shape.H, SHAPE.H + 1, "kv_b is");
+    CHECK_BAD_FORM(shape.K, SHAPE.K - 1, "kv_b is");
     if (form->batch) {
-        CHECK_BAD_FIELD(shape.S, 0, "S must");
-        CHECK_BAD_FIELD(shape.S, SHAPE.T + 1, "at least S");
+        CHECK_BAD_FORM(shape.S, 0, "S must");
+        CHECK_BAD_FORM(shape.S, SHAPE.T + 1, ragged ? "length" : "at least S");
+    }
+    if (ragged) {
+        CHECK_BAD_FORM(shape.S, 513, "512");
     }
     if (form->cache_on_device) {
-        CHECK_BAD_FIELD(shape.T, 1 << 28, "not within");
+        CHECK_BAD_FORM(shape.T, 1 << 28, OUT_OF_RANGE);
+    }
+    if (form->result_on_device) {
+        CHECK_BAD_FORM(q, result + 1, "overlap");
+    }
+    if (form->projects) {
+        check_bad_projection(form, good, result);
     }
 }
 
@@ -281,10 +300,6 @@ int main(void) {
                                        SECTION(bad_device_memory)};
     start_session(2);
     set_option("COLI_CUDA_LOG", "off");
-    untouched = random_floats(FLOATS);
-    inputs[false] = random_floats(FLOATS);
-    inputs[true] = place_input(0, inputs[false], FLOATS).pointer;
-    outputs[false] = place_input(HOST, untouched, FLOATS).pointer;
-    outputs[true] = place_input(0, untouched, FLOATS).pointer;
+    place_sentinels();
     return run_sections(SECTIONS, COUNT_OF(SECTIONS));
 }

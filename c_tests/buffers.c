@@ -2,7 +2,7 @@
 #include "support/support.h"
 
 static void misaligned_rows(void) {
-    static const FormatId CHOICES[] = {F32, Q8, Q4, Q4_G24, Q4_G64};
+    static const FormatId CHOICES[] = {F32, Q8, Q4, Q4_G24, Q4_G64, E8, MXFP4, FP8};
     static const int ROWS[] = {1, 9, 70};
     misalign_arrays(true);
     for (int f = 0; f < COUNT_OF(CHOICES); f++) {
@@ -31,7 +31,7 @@ static void misaligned_weights(void) {
         shifted.weights = memcpy(block + 1, matrix.weights, weight_bytes(&matrix));
         if (matrix.scales) {
             shifted.scales = memcpy(shifted.weights + weight_bytes(&matrix), matrix.scales,
-                                    scale_count(&matrix) * sizeof(float));
+                                    scale_bytes(&matrix));
         }
         CHECK_OK(upload_into(&matrix.tensor, &shifted));
         free(block);
@@ -55,7 +55,7 @@ static void check_in_place(const Entry *entry, int S, size_t shift) {
 }
 
 static void output_over_input(void) {
-    for (int e = 0; e < ENTRY_COUNT; e++) {
+    for (int e = 0; e < SINGLE_CALL_ENTRIES; e++) {
         if (!ENTRIES[e].on_device) {
             check_in_place(&ENTRIES[e], 1, 0);
             check_in_place(&ENTRIES[e], 70, 0);

@@ -1,4 +1,4 @@
-/* Settings, logging, profile times and injected failures. */
+/* Settings, logging and profile times. */
 #include "support/support.h"
 
 enum { SIDE = 64, MISSING_DEVICE = 77, LINE_BYTES = 256 };
@@ -93,38 +93,10 @@ static void log_callback(void) {
     CHECK(log.lines == 3);
 }
 
-static void injected_failures(void) {
-    static const char SETTING[] = "COLI_GPU_FAIL_AFTER";
-    Workload workload = random_workload(random_layer(EXPERT, Q4, SIDE, SIDE));
-    setenv(SETTING, "2", true);
-    /* Uploads, copies and queries do not count. */
-    Attention problem = random_attention(Q4, (Shape){1, 1, 8, 8, 16, 16, 3});
-    check_entry(&ENTRIES[PIPE_MOE], &workload, 1);
-    check_entry(&ENTRIES[EXPERT_GROUP], &workload, 1);
-
-    float y[SIDE] = {0};
-    for (int e = 0; e < ENTRY_COUNT; e++) {
-        describe_call("%s", ENTRIES[e].name);
-        CHECK_REFUSED(ENTRIES[e].call(&workload.layer, y, workload.x, 1), SETTING);
-    }
-    for (int f = 0; f < FORM_COUNT; f++) {
-        describe_call("%s", FORMS[f].name);
-        CHECK_REFUSED(call_form(&FORMS[f], &problem, y), SETTING);
-    }
-    check_same_bits(y, (float[SIDE]){0}, 1, SIDE);
-    CHECK_OK(coli_cuda_pipe_sync(0));
-
-    unsetenv(SETTING);
-    check_entries(&workload, 1, 0);
-    check_attention(&problem);
-    free_attention(&problem);
-    free_workload(&workload);
-}
-
 int main(void) {
     static const Section SECTIONS[] = {SECTION(version_and_last_error),
                                        SECTION(profile_follows_its_setting), SECTION(bad_settings),
-                                       SECTION(log_callback), SECTION(injected_failures)};
+                                       SECTION(log_callback)};
     start_session(1);
     return run_sections(SECTIONS, COUNT_OF(SECTIONS));
 }

@@ -6,7 +6,7 @@ enum { COLUMNS = 576, OUTPUTS = 72, MAX_ROWS = 513 };
 /* Formats that are not summed in integers keep their bits up to this many rows. */
 enum { INEXACT_MAX_ROWS = 16 };
 
-static const int ROW_COUNTS[] = {2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130, MAX_ROWS};
+static const int ROW_COUNTS[] = {1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130, MAX_ROWS};
 
 /* A batch that repeats a few rows, and the output of each row in a call of its own. */
 typedef struct {
@@ -35,13 +35,14 @@ static LoneRows run_alone(const Layer *layer, int rows) {
 }
 
 static void check_batches(Kind kind, FormatId format) {
-    enum { QUICK_STRIDE = 7 };
+    enum { QUICK_STRIDE = 11 };
     Layer layer = random_layer(kind, format, COLUMNS, OUTPUTS);
     LoneRows alone = run_alone(&layer, MAX_ROWS + ENTRY_COUNT);
     for (int r = 0; r < COUNT_OF(ROW_COUNTS); r++) {
         int S = ROW_COUNTS[r];
         for (int e = 0; e < ENTRY_COUNT && (FORMATS[format].exact || S <= INEXACT_MAX_ROWS); e++) {
-            if (ENTRIES[e].kind == kind && !quick_skips(format + r + e, QUICK_STRIDE)) {
+            if (ENTRIES[e].kind == kind && takes_rows(&ENTRIES[e], S) &&
+                !quick_skips(format + r + e, QUICK_STRIDE)) {
                 float *got = run_entry(&ENTRIES[e], &layer, alone.x + e * layer.inputs, S);
                 check_same_bits(got, alone.y + e * layer.outputs, S, layer.outputs);
                 free(got);
@@ -60,10 +61,11 @@ static void rows_alone_and_in_batches(void) {
     }
 }
 
-static void check_group_members(TablePlan plan, const int *rows) {
+static void check_group_members(TablePlan plan, const int *rows, bool pinned) {
     Table table = random_table(plan);
     float *x = random_floats(sum_of(rows, plan.count) * table.width);
-    float *together = run_group(&table, rows, plan.count, x);
+    float *together = pinned ? run_pinned(&table, rows, plan.count, x, true)
+                             : run_group(&table, rows, plan.count, x);
     for (int c = 0; c < plan.count; c++) {
         describe_case("last row of expert %d of %d, which has %d", c, plan.count, rows[c]);
         size_t last = (sum_of(rows, c + 1) - 1) * table.width;
@@ -76,19 +78,34 @@ static void check_group_members(TablePlan plan, const int *rows) {
     free_table(&table);
 }
 
-static const FormatId EXACT[] = {Q4, Q8, Q4_G64, Q2, Q4_G32, Q4_G128, Q4_G256};
+static const FormatId EXACT[] = {Q4, Q8, Q4_G64, Q2, Q4_G32, Q4_G128, Q4_G256, E8, MXFP4, Q4};
 static const TablePlan EXACT_TABLE = {7, 7, COLUMNS, OUTPUTS, EXACT, COUNT_OF(EXACT), false};
 
 static void rows_alone_and_in_groups(void) {
     static const int UNEVEN[] = {1, 70, 9, 2, 130, 17, 33};
     static const int FEW[] = {1, 4, 2, 1, 5, 3};
     TablePlan plan = EXACT_TABLE;
-    check_group_members(plan, UNEVEN);
+    check_group_members(plan, UNEVEN, false);
     plan.format_count = 1;
-    check_group_members(plan, UNEVEN);
+    check_group_members(plan, UNEVEN, false);
     plan.formats = NULL;
+    check_group_members(plan, UNEVEN, true);
     plan.count = COUNT_OF(FEW);
-    check_group_members(plan, FEW);
+    check_group_members(plan, FEW, false);
+}
+
+/* Pinning keeps a row's bits in every format, also past the rows where a plain batch does not. */
+static void pinned_rows_alone_and_in_batches(void) {
+    static const int ROWS[] = {17, 70};
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        Layer layer = random_layer(EXPERT, f, COLUMNS, OUTPUTS);
+        for (int r = 0; r < COUNT_OF(ROWS); r++) {
+            if (!quick_skips(f + r, COUNT_OF(ROWS))) {
+                check_rows_alone(&ENTRIES[GROUP_PINNED], &layer, ROWS[r], quick_run() ? 69 : 5);
+            }
+        }
+        free_layer(&layer);
+    }
 }
 
 static void tokens_alone_and_in_routed_batches(void) {
@@ -128,6 +145,22 @@ static void equal_calls(void) {
     free(x);
 }
 
+/* A projecting form is attention followed by a product, to the bit. */
+static void check_projection(const Attention *problem, const float *ctx) {
+    Layer projection = product_of(problem->o_proj);
+    int S = problem->shape.S;
+    if (!problem->o_proj.format->exact && S > INEXACT_MAX_ROWS) {
+        return;
+    }
+    float *want = run_entry(&ENTRIES[MATMUL], &projection, ctx, S);
+    for (int f = PROJECT_BATCH; f < PROJECT_RAGGED; f++) {
+        float *got = run_form(&FORMS[f], problem);
+        check_same_bits(got, want, S, projection.outputs);
+        free(got);
+    }
+    free(want);
+}
+
 static void check_queries_alone(FormatId format, Shape shape) {
     int samples = quick_run() ? 2 : 6;
     size_t width = context_width(shape);
@@ -137,11 +170,12 @@ static void check_queries_alone(FormatId format, Shape shape) {
     float *batch = run_form(&FORMS[ABSORB_BATCH], &problem);
     float *resident = run_form(&FORMS[ABSORB_BATCH_DEV], &problem);
     check_same_bits(resident, batch, shape.S, width);
+    check_projection(&problem, batch);
     for (int sample = 0; sample < samples; sample++) {
         int s = sample * (shape.S - 1) / (samples - 1);
         describe_case("query %d of S=%d T=%d", s, shape.S, shape.T);
         Attention one = query_range(&problem, s, 1);
-        float *alone = run_form(&FORMS[sample % FORM_COUNT], &one);
+        float *alone = run_form(&FORMS[sample % ABSORB_FORMS], &one);
         check_same_bits(batch + s * width, alone, 1, width);
         free(alone);
     }
@@ -168,9 +202,12 @@ static void queries_alone_and_in_batches(void) {
 }
 
 int main(void) {
-    static const Section SECTIONS[] = {
-        SECTION(equal_calls), SECTION(rows_alone_and_in_batches), SECTION(rows_alone_and_in_groups),
-        SECTION(tokens_alone_and_in_routed_batches), SECTION(queries_alone_and_in_batches)};
+    static const Section SECTIONS[] = {SECTION(equal_calls),
+                                       SECTION(rows_alone_and_in_batches),
+                                       SECTION(rows_alone_and_in_groups),
+                                       SECTION(pinned_rows_alone_and_in_batches),
+                                       SECTION(tokens_alone_and_in_routed_batches),
+                                       SECTION(queries_alone_and_in_batches)};
     start_session(1);
     return run_sections(SECTIONS, COUNT_OF(SECTIONS));
 }

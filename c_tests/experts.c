@@ -8,9 +8,9 @@ static Table mixed_table(int count, int distinct, bool two_devices) {
 }
 
 static void formats_mixed_in_an_expert(void) {
-    static const FormatId CHOICES[] = {F32, Q8, Q4, Q2, Q4_G24, Q4_G64};
+    static const FormatId CHOICES[] = {F32, Q8, Q4, Q2, Q4_G24, Q4_G64, E8, MXFP4, FP8};
     static const int ROWS[] = {1, 9, 70};
-    enum { CHOICE_COUNT = COUNT_OF(CHOICES), QUICK_STRIDE = 5 };
+    enum { CHOICE_COUNT = COUNT_OF(CHOICES), QUICK_STRIDE = 7 };
     for (int pair = 0; pair < CHOICE_COUNT * CHOICE_COUNT; pair++) {
         if (quick_skips(pair, QUICK_STRIDE)) {
             continue;
@@ -64,8 +64,8 @@ static void check_groups_of(Table table) {
 }
 
 static void groups_of_one_format(void) {
-    static const FormatId CHOICES[] = {Q4, Q4_G64, F32, Q8, Q2, Q4_G24};
-    for (int f = 0; f < (quick_run() ? 3 : COUNT_OF(CHOICES)); f++) {
+    static const FormatId CHOICES[] = {Q4, Q4_G64, F32, E8, MXFP4, FP8, Q8, Q2, Q4_G24};
+    for (int f = 0; f < (quick_run() ? 6 : COUNT_OF(CHOICES)); f++) {
         describe_case("all %s", FORMATS[CHOICES[f]].name);
         check_groups_of(
             random_table((TablePlan){MAX_GROUP, 7, WIDTH, HIDDEN, &CHOICES[f], 1, false}));

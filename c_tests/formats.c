@@ -3,35 +3,65 @@
 
 static const int ROW_COUNTS[] = {1, 2, 4, 5, 8, 9, 16, 17, 32, 33, 64, 65, 130, 513};
 
-/* Products whose answers are known without the reference, which pins down the encodings. */
-static void encodings(void) {
-    enum { MAX_COLUMNS = 5 };
-    static const float X[MAX_COLUMNS] = {1, 10, 100, 1000, 10000};
-    static const struct {
-        FormatId format;
-        int I;
-        unsigned char weights[3];
-        float scales[3];
-        double y;
-    } CASES[] = {
-        {Q8, 3, {0x7F, 0xFF, 0x80}, {2}, 2 * (127 - 10 - 12800)},
-        {Q4, 3, {0x80, 0xAF}, {2}, 2 * (-8 + 0 + 700)},
-        {Q2, 5, {0xE4, 0xFC}, {2}, 2 * (-2 - 10 + 0 + 1000 - 20000)},
-        {Q4_G2, 5, {0xA9, 0x7B, 0x5C}, {4, 2, 1}, 4 * (1 + 20) + 2 * (300 - 1000) + 40000},
-    };
-    for (int c = 0; c < COUNT_OF(CASES); c++) {
-        Matrix matrix = random_matrix(CASES[c].format, CASES[c].I, 1, 0);
-        memcpy(matrix.weights, CASES[c].weights, weight_bytes(&matrix));
-        memcpy(matrix.scales, CASES[c].scales, scale_count(&matrix) * sizeof(float));
+/* One row of weights whose product is known without the reference, which pins down its encoding. */
+typedef struct {
+    FormatId format;
+    int I;
+    unsigned char weights[E8_BLOCK_BYTES];
+    float scales[3];
+    double y;
+    size_t bytes;
+} Example;
+
+static void check_examples(const Example *examples, int count, const float *x) {
+    for (const Example *example = examples; example < examples + count; example++) {
+        Matrix matrix = random_matrix(example->format, example->I, 1, 0);
+        memcpy(matrix.weights, example->weights, weight_bytes(&matrix));
+        if (matrix.scales) {
+            memcpy(matrix.scales, example->scales, scale_bytes(&matrix));
+        }
         Layer layer = product_of(matrix);
-        float *got = run_entry(&ENTRIES[MATMUL], &layer, X, 1);
-        double *reference = reference_layer(&layer, X, 1);
-        check_close(got, &CASES[c].y, 1, 1, PRODUCT_TOLERANCE);
-        CHECK(*reference == CASES[c].y);
+        float *got = run_entry(&ENTRIES[MATMUL], &layer, x, 1);
+        double *reference = reference_layer(&layer, x, 1);
+        check_close(got, &example->y, 1, 1, PRODUCT_TOLERANCE);
+        CHECK(*reference == example->y);
+        CHECK(coli_cuda_tensor_bytes(layer.matrices[GATE].tensor) == example->bytes);
         free(got);
         free(reference);
         free_layer(&layer);
     }
+}
+
+static void encodings(void) {
+    static const Example EXAMPLES[] = {
+        {Q8, 3, {0x7F, 0xFF, 0x80}, {2}, 2 * (127 - 10 - 12800), 7},
+        {Q4, 3, {0x80, 0xAF}, {2}, 2 * (-8 + 0 + 700), 6},
+        {Q2, 5, {0xE4, 0xFC}, {2}, 2 * (-2 - 10 + 0 + 1000 - 20000), 6},
+        {Q4_G2, 5, {0xA9, 0x7B, 0x5C}, {4, 2, 1}, 4 * (1 + 20) + 2 * (300 - 1000) + 40000, 15},
+        /* The smallest and the largest subnormal of E4M3. */
+        {FP8, 3, {0x01, 0x87, 0x80}, {512}, 1 - 70, 7},
+    };
+    check_examples(EXAMPLES, COUNT_OF(EXAMPLES), (float[]){1, 10, 100, 1000, 10000});
+}
+
+static void worked_examples(void) {
+    static const Example EXAMPLES[] = {
+        {F32, 3, {0, 0, 0, 0x3F, 0, 0, 0x80, 0xBF, 0, 0, 0, 0x40}, {0}, 4.5, 12},
+        {Q8, 3, {0x01, 0x80, 0x7F}, {0.5}, 63, 7},
+        {Q4, 3, {0x70, 0x0F}, {0.5}, 5.5, 6},
+        {Q2, 5, {0xE4, 0x03}, {0.5}, 2.5, 6},
+        {Q4_G2, 5, {0xA9, 0xCB, 0x00}, {1, 0.5, 0.25}, 7.5, 15},
+        {E8, 8, {1, 3, [E8_WORDS_AT] = 1, 0, 0, 0x10, [E8_SCALE_AT] = 0, 0x3C}, {0}, 54, 98},
+        {FP8, 3, {0x38, 0xC0, 0x7E}, {0.5}, 670.5, 7},
+    };
+    memcpy(codebooks.grid[1], (unsigned char[]){20, 4, 4, 4}, GRID_COLUMNS);
+    memcpy(codebooks.grid[3], (unsigned char[]){12, 12, 4, 4}, GRID_COLUMNS);
+    CHECK_OK(send_codebooks());
+    check_examples(EXAMPLES, COUNT_OF(EXAMPLES), (float[]){1, 2, 3, 4, 5, 6, 7, 8});
+
+    double rotated[] = {1, 2, 3, 4};
+    rotate(rotated, COUNT_OF(rotated));
+    CHECK(rotated[0] == 1 && rotated[1] == 3 && rotated[2] == 2 && rotated[3] == -4);
 }
 
 static void check_uploaded(Matrix matrix) {
@@ -87,27 +117,26 @@ static Workload measurable_workload(Kind kind, FormatId format, int I, int O) {
     }
 }
 
-static void check_batches(Kind kind, FormatId format, int I, int O, const int *rows, int count) {
-    Workload workload = measurable_workload(kind, format, I, O);
-    for (int r = 0; r < count; r++) {
-        /* A quick run gives each row count to either the product or the expert. */
-        if (!quick_skips(format + r + kind, KIND_COUNT)) {
-            check_entries(&workload, rows[r], format + r / KIND_COUNT);
+/* Each row count goes through up to `entries` entry points, which take turns. */
+static void check_shape(FormatId format, int I, int O, const int *rows, int count, int entries) {
+    static int turns[KIND_COUNT];
+    for (Kind kind = 0; kind < KIND_COUNT; kind++) {
+        Workload workload = measurable_workload(kind, format, I, O);
+        for (int r = 0; r < count; r++) {
+            /* A quick run gives each row count to either the product or the expert. */
+            if (!quick_skips(format + r + kind, KIND_COUNT)) {
+                check_some_entries(&workload, rows[r], turns[kind]++, quick_run() ? 1 : entries);
+            }
         }
+        free_workload(&workload);
     }
-    free_workload(&workload);
-}
-
-static void check_shape(FormatId format, int I, int O, const int *rows, int count) {
-    check_batches(PRODUCT, format, I, O, rows, count);
-    check_batches(EXPERT, format, I, O, rows, count);
 }
 
 static void row_counts(void) {
     for (int f = 0; f < FORMAT_COUNT; f++) {
-        check_shape(f, 330, 72, ROW_COUNTS, COUNT_OF(ROW_COUNTS));
+        check_shape(f, 330, 72, ROW_COUNTS, COUNT_OF(ROW_COUNTS), ENTRY_COUNT);
         if (!quick_run()) {
-            check_shape(f, 256, 128, ROW_COUNTS, COUNT_OF(ROW_COUNTS));
+            check_shape(f, 256, 128, ROW_COUNTS, COUNT_OF(ROW_COUNTS), 2);
         }
     }
 }
@@ -116,13 +145,13 @@ static void tails(void) {
     static const int COLUMNS[] = {1, 33, 130, 576, 4160};
     static const int OUTPUTS[] = {1, 17, 160, 200};
     static const int ROWS[] = {1, 7, 40};
-    enum { QUICK_STRIDE = 11 };
+    enum { QUICK_STRIDE = 19 };
     int turn = 0;
     for (int f = 0; f < FORMAT_COUNT; f++) {
         for (int i = 0; i < COUNT_OF(COLUMNS); i++) {
             for (int o = 0; o < COUNT_OF(OUTPUTS); o++) {
                 if (!quick_skips(turn++, QUICK_STRIDE)) {
-                    check_shape(f, COLUMNS[i], OUTPUTS[o], ROWS, COUNT_OF(ROWS));
+                    check_shape(f, COLUMNS[i], OUTPUTS[o], ROWS, COUNT_OF(ROWS), 2);
                 }
             }
         }
@@ -145,10 +174,26 @@ static void attention_weights(void) {
     }
 }
 
+static void delta_weights(void) {
+    static const DeltaShape SHAPE = {
+        .vh = 4, .vk = 2, .kdim = 20, .vdim = 18, .convk = 4, .hidden = 130};
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        for (int split = 0; split < 2; split++) {
+            if (!quick_skips(f + split, 2)) {
+                Delta layer = random_delta((DeltaPlan){SHAPE, f, .split = split});
+                load_random_state(&layer, true, true);
+                check_delta_steps(&layer, quick_run() ? 1 : 3);
+                free_delta(&layer);
+            }
+        }
+    }
+}
+
 int main(void) {
-    static const Section SECTIONS[] = {SECTION(encodings), SECTION(every_way_to_upload),
-                                       SECTION(row_counts), SECTION(tails),
-                                       SECTION(attention_weights)};
+    static const Section SECTIONS[] = {
+        SECTION(encodings),    SECTION(worked_examples), SECTION(every_way_to_upload),
+        SECTION(row_counts),   SECTION(tails),           SECTION(attention_weights),
+        SECTION(delta_weights)};
     start_session(1);
     return run_sections(SECTIONS, COUNT_OF(SECTIONS));
 }

@@ -30,7 +30,7 @@ static void *work(void *argument) {
     CHECK(!coli_cuda_pipe_sync(FIRST_MISSING_DEVICE + worker->index));
     CHECK_OK(coli_cuda_init((int[]){0, 1}, 2));
     for (int round = 0; round < rounds(); round++) {
-        FormatId format = (worker->index + round) % FORMAT_COUNT;
+        FormatId format = (2 * worker->index + round) % FORMAT_COUNT;
         int device = (worker->index + round) % 2;
         Workload own = random_workload(mixed_expert(format, Q4, format, WIDTH, HIDDEN, device));
         check_entry(&ENTRIES[EXPERT_GROUP], &own, group_rows(round));
@@ -121,8 +121,8 @@ static int call_with_garbage_gs(const Layer *layer, float *y, const float *x, in
 }
 
 static void ten_argument_callers(void) {
-    static const Entry CALLERS[] = {{"old prototype", PRODUCT, false, call_old_prototype},
-                                    {"garbage gs", PRODUCT, false, call_with_garbage_gs}};
+    static const Entry CALLERS[] = {{"old prototype", PRODUCT, false, call_old_prototype, 0},
+                                    {"garbage gs", PRODUCT, false, call_with_garbage_gs, 0}};
     for (FormatId format = F32; format <= Q2; format++) {
         Workload workload = random_workload(random_layer(PRODUCT, format, WIDTH, HIDDEN));
         for (int c = 0; c < COUNT_OF(CALLERS); c++) {

@@ -16,6 +16,13 @@ static void closed_library(void) {
     CHECK_REFUSED(upload_into(&matrix.tensor, &matrix), "not initialised");
     CHECK_REFUSED(coli_cuda_pipe_alloc(0, 1), "not initialised");
     CHECK_REFUSED(coli_cuda_pipe_sync(0), "not initialised");
+    CHECK_REFUSED(coli_cuda_pipe_scratch(0, 0, 1), "not initialised");
+    CHECK_REFUSED(coli_cuda_expert_group_take(0), "not initialised");
+    CHECK_REFUSED(coli_cuda_e8_set_grid(codebooks.grid), "not initialised");
+    CHECK_REFUSED(coli_cuda_fp8_set_lut(codebooks.fp8), "not initialised");
+    float row[SIDE] = {0};
+    CHECK_REFUSED(coli_cuda_matmul_mxfp4(row, row, matrix.weights, matrix.weights, 1, SIDE, 1),
+                  "not initialised");
 
     int too_many[COLI_CUDA_MAX_DEVICES + 1] = {0};
     CHECK_REFUSED(coli_cuda_init(NULL, 1), "devices is NULL");
@@ -42,8 +49,7 @@ static void second_init(void) {
 }
 
 static void ordinals_are_not_positions(void) {
-    coli_cuda_shutdown();
-    CHECK_OK(coli_cuda_init((int[]){1}, 1));
+    CHECK_OK(reopen_as((int[]){1}, 1));
     CHECK(coli_cuda_device_at(0) == 1);
     CHECK_REFUSED(coli_cuda_pipe_sync(0), "device 0");
     Workload workload = random_workload(product_of(random_matrix(Q8, SIDE, SIDE, 1)));
@@ -51,8 +57,7 @@ static void ordinals_are_not_positions(void) {
     check_entries(&workload, 2, 0);
     free_workload(&workload);
 
-    coli_cuda_shutdown();
-    CHECK_OK(coli_cuda_init((int[]){1, 0}, 2));
+    CHECK_OK(reopen_as((int[]){1, 0}, 2));
     CHECK(coli_cuda_device_at(0) == 1);
     CHECK(coli_cuda_device_at(1) == 0);
     CHECK(coli_cuda_device_at(2) == -1);
@@ -100,6 +105,7 @@ static void handles_across_shutdown(void) {
     Table table = random_table((TablePlan){1, 1, SIDE, SIDE, .formats = NULL});
     check_group(&table, (int[]){2}, 1);
     void *memory = coli_cuda_pipe_alloc(0, SIDE);
+    Delta delta = random_delta((DeltaPlan){{2, 1, 4, 4, 2, SIDE}, .format = Q8});
     Counters before = read_counters(ALL_DEVICES);
     CHECK_OK(reopen_devices());
     check_group_growth(before, 0, 0, 0);
@@ -115,6 +121,12 @@ static void handles_across_shutdown(void) {
         release(x);
         release(y);
     }
+    Matrix *old = &table.experts[0].matrices[GATE];
+    float out[SIDE];
+    CHECK_REFUSED(coli_cuda_tensor_update(old->tensor, old->weights, old->scales), "shut down");
+    CHECK_REFUSED(coli_cuda_dn_set_state(delta.handle, NULL, NULL), "shut down");
+    CHECK_REFUSED(step_delta(&delta, fresh.x, out, fresh.x, fresh.x), "shut down");
+    free_delta(&delta);
     free_table(&table);
     coli_cuda_pipe_free(0, memory);
     check_tensor_stats(0, 1, matrix_bytes(&fresh.layer.matrices[GATE]));

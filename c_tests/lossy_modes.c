@@ -131,13 +131,33 @@ static void int4_leaves_other_calls_exact(void) {
         free_table(&tables[t]);
     }
     for (int e = 0; e < ENTRY_COUNT; e++) {
-        if (e != EXPERT_GROUP) {
+        if (e != EXPERT_GROUP && takes_rows(&ENTRIES[e], 9)) {
             Workload workload = random_workload(random_layer(ENTRIES[e].kind, Q4, WIDTH, HIDDEN));
             check_entry(&ENTRIES[e], &workload, 9);
             free_workload(&workload);
         }
     }
     set_int4_mode(NULL, NULL);
+}
+
+static void int4_follows_the_pin(void) {
+    static const int ROWS[] = {9, 20};
+    int total = sum_of(ROWS, COUNT_OF(ROWS));
+    Table table = q4_table(WIDTH, HIDDEN);
+    float *x = random_floats(total * WIDTH);
+    for (int pinned = 0; pinned < 2; pinned++) {
+        describe_case("pin_small_batch=%d", pinned);
+        set_int4_mode(pinned ? "0" : "1", NULL);
+        float *want = run_group(&table, ROWS, COUNT_OF(ROWS), x);
+        set_int4_mode("1", NULL);
+        float *got = run_pinned(&table, ROWS, COUNT_OF(ROWS), x, pinned);
+        check_same_bits(got, want, total, WIDTH);
+        free(got);
+        free(want);
+    }
+    set_int4_mode(NULL, NULL);
+    free(x);
+    free_table(&table);
 }
 
 /* The outputs of one group for each row count, with the given instruction. */
@@ -210,11 +230,29 @@ static void two_limbs(void) {
     set_option("COLI_CUDA_LIMBS", NULL);
 }
 
+static void fp8_ignores_limbs(void) {
+    static const int ROWS[] = {1, 9, 70};
+    Layer layer = random_layer(EXPERT, FP8, WIDTH, HIDDEN);
+    for (int r = 0; r < COUNT_OF(ROWS); r++) {
+        float *x = random_floats(ROWS[r] * WIDTH);
+        float *want = run_entry(&ENTRIES[EXPERT_MLP], &layer, x, ROWS[r]);
+        set_option("COLI_CUDA_LIMBS", "2");
+        float *got = run_entry(&ENTRIES[EXPERT_MLP], &layer, x, ROWS[r]);
+        set_option("COLI_CUDA_LIMBS", NULL);
+        check_same_bits(got, want, ROWS[r], WIDTH);
+        free(x);
+        free(want);
+        free(got);
+    }
+    free_layer(&layer);
+}
+
 int main(void) {
     static const Section SECTIONS[] = {
-        SECTION(int4_rounds_every_row),   SECTION(int4_reaches_the_ninth_row),
-        SECTION(int4_needs_enough_rows),  SECTION(int4_leaves_other_calls_exact),
-        SECTION(int4_instructions_agree), SECTION(two_limbs)};
+        SECTION(int4_rounds_every_row),  SECTION(int4_reaches_the_ninth_row),
+        SECTION(int4_needs_enough_rows), SECTION(int4_leaves_other_calls_exact),
+        SECTION(int4_follows_the_pin),   SECTION(int4_instructions_agree),
+        SECTION(fp8_ignores_limbs),      SECTION(two_limbs)};
     start_session(1);
     return run_sections(SECTIONS, COUNT_OF(SECTIONS));
 }

@@ -1,4 +1,4 @@
-/* Every kernel tier gives the same bits for the formats that are summed in integers. */
+/* What each kernel tier promises about equal bits. */
 #include "support/support.h"
 
 static const char *const TIERS[] = {"portable", "mma", "wgmma"};
@@ -32,6 +32,22 @@ static void compare_layer(int tier, FormatId format, int shape, Kind kind) {
     free_layer(&layer);
 }
 
+/* FP8 is summed in floats, in an order that on tensor cores does not depend on the batch. */
+static void check_fp8_batches(void) {
+    for (int shape = 0; shape < COUNT_OF(SHAPES); shape++) {
+        for (Kind kind = 0; kind < KIND_COUNT; kind++) {
+            Layer layer = random_layer(kind, FP8, SHAPES[shape][0], SHAPES[shape][1]);
+            for (int r = 1; r < COUNT_OF(ROW_COUNTS); r++) {
+                if (!quick_skips(shape + kind + r, 2)) {
+                    int S = ROW_COUNTS[r];
+                    check_rows_alone(host_entry(kind), &layer, S, quick_run() ? S : S / 5);
+                }
+            }
+            free_layer(&layer);
+        }
+    }
+}
+
 static void compare_tier(int tier) {
     describe_case("tier %s", TIERS[tier]);
     seed_random(1);
@@ -40,6 +56,9 @@ static void compare_tier(int tier) {
             compare_layer(tier, f, shape, PRODUCT);
             compare_layer(tier, f, shape, EXPERT);
         }
+    }
+    if (tier > 0) {
+        check_fp8_batches();
     }
 }
 

@@ -3,7 +3,7 @@
 
 enum { COLUMNS = 330, OUTPUTS = 72, SPECIAL_POOL_ROWS = 5 };
 
-static const FormatId CHOICES[] = {F32, Q8, Q4, Q2, Q4_G24, Q4_G64};
+static const FormatId CHOICES[] = {F32, Q8, Q4, Q2, Q4_G24, Q4_G64, E8, MXFP4, FP8};
 static const int ROW_COUNTS[] = {1, 5, 16, 70};
 
 /* Turns a random row into a special one. */
@@ -87,12 +87,12 @@ static void non_finite_rows(void) {
     static const float POISONS[] = {NAN, INFINITY, -INFINITY};
     static const int ROWS[] = {3, 16, 70};
     for (int f = 0; f < COUNT_OF(CHOICES); f++) {
-        for (int e = 0; e < ENTRY_COUNT; e++) {
-            if (quick_skips(f + e, ENTRY_COUNT)) {
+        for (int e = 0; e < RESIDENT_ISSUE; e++) {
+            if (quick_skips(f + e, RESIDENT_ISSUE)) {
                 continue;
             }
             Layer layer = random_layer(ENTRIES[e].kind, CHOICES[f], COLUMNS, OUTPUTS);
-            for (int r = 0; r < COUNT_OF(ROWS); r++) {
+            for (int r = 0; r < COUNT_OF(ROWS) && takes_rows(&ENTRIES[e], ROWS[r]); r++) {
                 float poison = POISONS[(e + r) % COUNT_OF(POISONS)];
                 describe_case("%g in row %d", poison, ROWS[r] / 2);
                 check_poisoned_row(&ENTRIES[e], &layer, ROWS[r], poison);

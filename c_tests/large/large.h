@@ -19,6 +19,8 @@ void many_rows_and_outputs(void);
 void longest_sums(void);
 void tensor_past_2_gib(void);
 void real_attention(void);
+void real_projected_attention(void);
+void real_delta_layer(void);
 void attention_repeats_its_bits(void);
 
 void many_small_tensors(void);

@@ -10,6 +10,8 @@ int main(void) {
         SECTION(longest_sums),
         SECTION(tensor_past_2_gib),
         SECTION(real_attention),
+        SECTION(real_projected_attention),
+        SECTION(real_delta_layer),
         SECTION(attention_repeats_its_bits),
         SECTION(many_small_tensors),
         SECTION(uploads_cost_their_bytes),

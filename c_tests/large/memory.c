@@ -82,6 +82,11 @@ void uploads_cost_their_bytes(void) {
     CHECK_OK(upload_copies(&matrix, tensors, COPIES) == COPIES);
     check_tensor_stats(0, COPIES, COPIES * matrix_bytes(&matrix));
     check_memory_used(before, MAX_OVERHEAD * COPIES * matrix_bytes(&matrix));
+    /* Memory is mapped in extents, of which one may be spare before and one part full after. */
+    int64_t reported = COPIES * coli_cuda_tensor_vram(tensors[0]);
+    int64_t used = before - free_memory();
+    CHECK_THAT(llabs(used - reported) <= 32 * MIB, "tensor_vram reports %.1f MiB of %.1f",
+               (double)reported / MIB, (double)used / MIB);
     free_tensors(tensors, COPIES);
     free_matrix(&matrix);
 }
@@ -98,12 +103,14 @@ void large_calls_take_no_memory(void) {
     for (int round = 0; round < COUNT_OF(LIMITS); round++) {
         describe_case("round %d of large calls", round);
         int64_t before = free_memory();
-        for (int e = 0; e < ENTRY_COUNT; e++) {
+        for (int e = 0; e < SINGLE_CALL_ENTRIES; e++) {
             if (!ENTRIES[e].on_device) {
                 CHECK_OK(ENTRIES[e].call(&expert, y, x, ROWS));
             }
         }
         CHECK_OK(call_form(&FORMS[ABSORB_BATCH], &problem, y));
+        CHECK_OK(call_form(&FORMS[PROJECT_BATCH], &problem, y));
+        CHECK_OK(ENTRIES[GROUP_ISSUE].call(&expert, y, x, ISSUE_ROWS));
         check_memory_used(before, LIMITS[round]);
     }
     free(x);
@@ -149,6 +156,9 @@ void full_device(void) {
         float *ctx = run_form(&FORMS[ABSORB], &problem);
         check_close(ctx, want, 1, context_width(problem.shape), ATTENTION_TOLERANCE);
         free(ctx);
+        check_entry(&ENTRIES[GROUP_ISSUE], &resident, ISSUE_ROWS);
+        check_ragged(&problem, &(Sequence){numbered_key(0), problem.latent, problem.rope, 100}, 1);
+        CHECK_OK(coli_cuda_tensor_update(tensors[0], filler->weights, filler->scales));
 
         describe_case("retry after one free");
         ColiCudaTensor **reused = &tensors[count / 2];

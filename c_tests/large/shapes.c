@@ -17,28 +17,32 @@ Workload sampled_workload(Layer layer) {
     return workload_of(layer, random_floats(SMALL_POOL_ROWS * layer.inputs), SMALL_POOL_ROWS);
 }
 
-/* Each row count goes through one of the entry points `first` to `last`, in turn. */
-static void check_row_counts(Layer layer, int first, int last, int turn) {
+/* Each row count goes through one entry point, in turn. */
+static void check_row_counts(Layer layer, int turn) {
     Workload workload = sampled_workload(layer);
     for (int r = 0; r < COUNT_OF(ROW_COUNTS); r++) {
-        check_entry(&ENTRIES[first + (turn + r) % (last - first + 1)], &workload, ROW_COUNTS[r]);
+        check_some_entries(&workload, ROW_COUNTS[r], turn + r, 1);
+    }
+    if (layer.kind == EXPERT) {
+        check_entry(&ENTRIES[GROUP_ISSUE], &workload, ISSUE_ROWS);
+        check_entry(&ENTRIES[RESIDENT_ISSUE], &workload, 1);
     }
     free_workload(&workload);
 }
 
 void real_products(void) {
-    static const FormatId CHOICES[] = {Q4, Q4_G64, Q8, Q2, F32};
+    static const FormatId CHOICES[] = {Q4, Q4_G64, Q8, Q2, F32, E8, MXFP4, FP8};
     for (int f = 0; f < COUNT_OF(CHOICES); f++) {
         Layer layer = random_layer(PRODUCT, CHOICES[f], PROJECTION_INPUTS, MODEL_WIDTH);
-        check_row_counts(layer, MATMUL, PIPE_GEMM, f);
+        check_row_counts(layer, f);
     }
 }
 
 void real_experts(void) {
-    static const FormatId CHOICES[] = {Q4, Q4_G64, Q8};
+    static const FormatId CHOICES[] = {Q4, Q4_G64, Q8, E8, MXFP4, FP8};
     for (int f = 0; f < COUNT_OF(CHOICES); f++) {
         Layer layer = random_layer(EXPERT, CHOICES[f], MODEL_WIDTH, EXPERT_HIDDEN);
-        check_row_counts(layer, EXPERT_MLP, PIPE_MOE, f);
+        check_row_counts(layer, f);
     }
 }
 
@@ -78,12 +82,12 @@ void real_routed_layer(void) {
 
 void many_rows_and_outputs(void) {
     enum { GRID_LIMIT = 65536, PAST_GRID_LIMIT = 70000 };
-    static const FormatId CHOICES[] = {Q4, F32, Q4_G32};
+    static const FormatId CHOICES[] = {Q4, F32, Q4_G32, E8, MXFP4, FP8};
     for (int f = 0; f < COUNT_OF(CHOICES); f++) {
         for (Kind kind = 0; kind < KIND_COUNT; kind++) {
             Workload small = random_workload(random_layer(kind, CHOICES[f], 40, 24));
             check_entry(host_entry(kind), &small, GRID_LIMIT);
-            check_entries(&small, PAST_GRID_LIMIT, f);
+            check_some_entries(&small, PAST_GRID_LIMIT, f, 3);
             free_workload(&small);
         }
         Workload single = random_workload(random_layer(PRODUCT, CHOICES[f], 1, 1));
@@ -144,6 +148,24 @@ void real_attention(void) {
         check_attention(&problem);
     }
     free_attention(&problem);
+}
+
+void real_projected_attention(void) {
+    static const FormatId CHOICES[] = {Q4_G64, FP8};
+    for (int f = 0; f < COUNT_OF(CHOICES); f++) {
+        Attention problem = attention_on(0, CHOICES[f], model_attention(2, 130), MODEL_WIDTH);
+        check_attention(&problem);
+        free_attention(&problem);
+    }
+}
+
+void real_delta_layer(void) {
+    static const DeltaShape SHAPE = {
+        .vh = 32, .vk = 16, .kdim = 128, .vdim = 128, .convk = 4, .hidden = 2048};
+    Delta layer = random_delta((DeltaPlan){SHAPE, .format = Q8});
+    check_delta_steps(&layer, 3);
+    check_delta_state(&layer);
+    free_delta(&layer);
 }
 
 void attention_repeats_its_bits(void) {

@@ -71,6 +71,14 @@ float *random_floats(size_t count) {
     return values;
 }
 
+float *random_between(size_t count, double low, double high) {
+    float *values = random_floats(count);
+    for (size_t i = 0; i < count; i++) {
+        values[i] = (low + high + values[i] * (high - low)) / 2;
+    }
+    return values;
+}
+
 void fill_with(float *values, size_t count, float value) {
     for (size_t i = 0; i < count; i++) {
         values[i] = value;
@@ -168,4 +176,21 @@ void release(Placed array) {
     } else {
         coli_cuda_pipe_free(array.device, array.block);
     }
+}
+
+void check_placed(Placed array, const double *want, size_t rows) {
+    float *got = collect(array);
+    check_close(got, want, rows, array.count / rows, PRODUCT_TOLERANCE);
+    free(got);
+}
+
+void check_placed_bits(Placed array, const float *want) {
+    float *got = collect(array);
+    check_same_bits(got, want, 1, array.count);
+    free(got);
+}
+
+Placed place_ints(int device, const int *values, size_t count) {
+    _Static_assert(sizeof(int) == sizeof(float), "ints take the place of floats");
+    return place(device, (const void *)values, count);
 }

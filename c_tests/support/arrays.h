@@ -15,6 +15,7 @@ int random_below(int limit);
 void fill_random_bytes(void *bytes, size_t count);
 void fill_random(float *values, size_t count);
 float *random_floats(size_t count);
+float *random_between(size_t count, double low, double high);
 
 void fill_with(float *values, size_t count, float value);
 void multiply(float *values, size_t count, double factor);
@@ -36,9 +37,14 @@ void misalign_arrays(bool on);
 /* `device` is an ordinal or HOST. An output starts as NaN, so that unwritten values show. */
 Placed place_input(int device, const float *values, size_t count);
 Placed place_output(int device, size_t count);
+Placed place_ints(int device, const int *values, size_t count);
 
 /* Checks the guards, releases the array, and returns its values for the caller to free. */
 float *collect(Placed array);
 void release(Placed array);
+
+/* Collects `rows` rows, which must be within PRODUCT_TOLERANCE of `want`, or have its bits. */
+void check_placed(Placed array, const double *want, size_t rows);
+void check_placed_bits(Placed array, const float *want);
 
 #endif

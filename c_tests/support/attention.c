@@ -1,11 +1,25 @@
 #include "support.h"
 
+enum { PROJECTED_OUTPUTS = 48 };
+
+/* In products of a folded query with the latent cache. */
+static const double LARGE_PROBLEM = 1e7;
+
 const Form FORMS[FORM_COUNT] = {
-    [ABSORB] = {"attention_absorb", false, false, false},
-    [ABSORB_KVDEV] = {"attention_absorb_kvdev", false, false, true},
-    [ABSORB_BATCH] = {"attention_absorb_batch", true, false, false},
-    [ABSORB_BATCH_DEV] = {"attention_absorb_batch_dev", true, true, true},
+    /* name, batch, projects, and whether q, the cache and the result are on the device */
+    [ABSORB] = {"attention_absorb", false, false, false, false, false},
+    [ABSORB_KVDEV] = {"attention_absorb_kvdev", false, false, false, true, false},
+    [ABSORB_BATCH] = {"attention_absorb_batch", true, false, false, false, false},
+    [ABSORB_BATCH_DEV] = {"attention_absorb_batch_dev", true, false, true, true, true},
+    [PROJECT_BATCH] = {"attention_project_batch", true, true, false, false, false},
+    [PROJECT_BATCH_DEV] = {"attention_project_batch_dev", true, true, true, true, false},
+    [PROJECT_BATCH_DEV_OUT] = {"attention_project_batch_dev_out", true, true, true, true, true},
+    [PROJECT_RAGGED] = {"attention_project_ragged", true, true, false, false, false},
 };
+
+size_t result_width(const Form *form, const Attention *problem) {
+    return form->projects ? (size_t)problem->o_proj.O : context_width(problem->shape);
+}
 
 size_t query_width(Shape shape) {
     return (size_t)shape.H * (shape.Q + shape.R);
@@ -15,17 +29,22 @@ size_t context_width(Shape shape) {
     return (size_t)shape.H * shape.V;
 }
 
-Attention random_attention(FormatId format, Shape shape) {
+Attention attention_on(int device, FormatId format, Shape shape, int outputs) {
     Attention problem = {.shape = shape, .scale = 6 / sqrt(shape.Q + shape.R), .sample_stride = 1};
-    problem.kv_b = random_matrix(format, shape.K, shape.H * (shape.Q + shape.V), 0);
-    upload(&problem.kv_b);
+    problem.kv_b = resident_matrix(format, shape.K, shape.H * (shape.Q + shape.V), device);
+    problem.o_proj = resident_matrix(format, context_width(shape), outputs, device);
     problem.q = random_floats(shape.S * query_width(shape));
     problem.latent = random_floats((size_t)shape.T * shape.K);
     problem.rope = random_floats((size_t)shape.T * shape.R);
     return problem;
 }
 
+Attention random_attention(FormatId format, Shape shape) {
+    return attention_on(0, format, shape, PROJECTED_OUTPUTS);
+}
+
 void free_attention(Attention *problem) {
+    free_matrix(&problem->o_proj);
     free_matrix(&problem->kv_b);
     free(problem->q);
     free(problem->latent);
@@ -121,52 +140,113 @@ double *reference_attention(const Attention *problem) {
     return ctx;
 }
 
-int call_form(const Form *form, const Attention *p, float *ctx) {
+static int call_ragged(const Attention *p, float *out) {
     Shape s = p->shape;
+    int count = s.S > 0 ? s.S : 1;
+    const void *keys[count];
+    const float *latents[count];
+    const float *ropes[count];
+    int lengths[count];
+    for (int i = 0; i < count; i++) {
+        keys[i] = numbered_key(i);
+        latents[i] = p->latent;
+        ropes[i] = p->rope;
+        lengths[i] = s.T - count + i + 1;
+    }
+    return coli_cuda_attention_project_ragged(p->kv_b.tensor, p->o_proj.tensor, out, p->q, keys,
+                                              p->latent ? latents : NULL, p->rope ? ropes : NULL,
+                                              lengths, s.S, s.H, s.Q, s.R, s.V, s.K, s.T, p->scale);
+}
+
+static int call_projecting(const Form *form, const Attention *p, float *out) {
+    Shape s = p->shape;
+    return (form->result_on_device ? coli_cuda_attention_project_batch_dev_out
+            : form->q_on_device    ? coli_cuda_attention_project_batch_dev
+                                   : coli_cuda_attention_project_batch)(
+        p->kv_b.tensor, p->o_proj.tensor, out, p->q, p->latent, p->rope, s.S, s.H, s.Q, s.R, s.V,
+        s.K, s.T, p->scale);
+}
+
+int call_form(const Form *form, const Attention *p, float *result) {
+    Shape s = p->shape;
+    if (form == &FORMS[PROJECT_RAGGED]) {
+        return call_ragged(p, result);
+    }
+    if (form->projects) {
+        return call_projecting(form, p, result);
+    }
     if (form->batch) {
         return (form->cache_on_device ? coli_cuda_attention_absorb_batch_dev
                                       : coli_cuda_attention_absorb_batch)(
-            p->kv_b.tensor, ctx, p->q, p->latent, p->rope, s.S, s.H, s.Q, s.R, s.V, s.K, s.T,
+            p->kv_b.tensor, result, p->q, p->latent, p->rope, s.S, s.H, s.Q, s.R, s.V, s.K, s.T,
             p->scale);
     }
     return (form->cache_on_device ? coli_cuda_attention_absorb_kvdev : coli_cuda_attention_absorb)(
-        p->kv_b.tensor, ctx, p->q, p->latent, p->rope, s.H, s.Q, s.R, s.V, s.K, s.T, p->scale);
+        p->kv_b.tensor, result, p->q, p->latent, p->rope, s.H, s.Q, s.R, s.V, s.K, s.T, p->scale);
 }
 
 float *run_form(const Form *form, const Attention *problem) {
     Shape s = problem->shape;
     describe_call("%s %s S=%d H=%d Q=%d R=%d V=%d K=%d T=%d", form->name,
                   problem->kv_b.format->name, s.S, s.H, s.Q, s.R, s.V, s.K, s.T);
-    int rows_device = form->rows_on_device ? problem->kv_b.device : HOST;
-    int cache_device = form->cache_on_device ? problem->kv_b.device : HOST;
-    Placed q = place_input(rows_device, problem->q, s.S * query_width(s));
+    int device = problem->kv_b.device;
+    int cache_device = form->cache_on_device ? device : HOST;
+    Placed q = place_input(form->q_on_device ? device : HOST, problem->q, s.S * query_width(s));
     Placed latent = place_input(cache_device, problem->latent, (size_t)s.T * s.K);
     Placed rope = place_input(cache_device, problem->rope, (size_t)s.T * s.R);
-    Placed output = place_output(rows_device, s.S * context_width(s));
+    Placed output =
+        place_output(form->result_on_device ? device : HOST, s.S * result_width(form, problem));
     Attention placed = *problem;
     placed.q = q.pointer;
     placed.latent = latent.pointer;
     placed.rope = rope.pointer;
     CHECK_OK(call_form(form, &placed, output.pointer));
-    float *ctx = collect(output);
+    float *result = collect(output);
     release(q);
     release(latent);
     release(rope);
-    return ctx;
+    return result;
+}
+
+/* Gives a form all queries, or the last few. Returns their result for the caller to free. */
+static float *check_form(const Form *form, const Attention *problem, const double *want) {
+    /* Each ragged query brings a whole cache of its own. */
+    enum { RAGGED_QUERIES = 2 };
+    int S = problem->shape.S;
+    int count = form->batch ? S : 1;
+    if (form == &FORMS[PROJECT_RAGGED] && S > RAGGED_QUERIES) {
+        count = RAGGED_QUERIES;
+    }
+    size_t width = result_width(form, problem);
+    Attention view = query_range(problem, S - count, count);
+    float *got = run_form(form, &view);
+    check_close(got, want + (S - count) * width, count, width, ATTENTION_TOLERANCE);
+    return got;
 }
 
 void check_attention(const Attention *problem) {
+    static _Thread_local int turn;
+    double *ctx = reference_attention(problem);
     /* Alternating between one query and all keeps a call from finding its result in scratch. */
-    static const int ORDER[FORM_COUNT] = {ABSORB, ABSORB_BATCH, ABSORB_KVDEV, ABSORB_BATCH_DEV};
-    size_t width = context_width(problem->shape);
-    double *want = reference_attention(problem);
-    for (int i = 0; i < FORM_COUNT; i++) {
-        const Form *form = &FORMS[ORDER[i]];
-        int first = form->batch ? 0 : problem->shape.S - 1;
-        Attention view = query_range(problem, first, problem->shape.S - first);
-        float *got = run_form(form, &view);
-        check_close(got, want + first * width, view.shape.S, width, ATTENTION_TOLERANCE);
-        free(got);
+    free(check_form(&FORMS[ABSORB], problem, ctx));
+    float *computed = check_form(&FORMS[ABSORB_BATCH], problem, ctx);
+    free(check_form(&FORMS[ABSORB_KVDEV], problem, ctx));
+    free(check_form(&FORMS[ABSORB_BATCH_DEV], problem, ctx));
+
+    /* A projection needs every head, so the library's own fill the gaps of a sampled reference. */
+    for (size_t i = 0; i < problem->shape.S * context_width(problem->shape); i++) {
+        ctx[i] = isnan(ctx[i]) ? computed[i] : ctx[i];
     }
-    free(want);
+    double *out = reference_product(&problem->o_proj, ctx, problem->shape.S, 1);
+    Shape s = problem->shape;
+    bool all = !quick_run() && (double)s.S * s.H * s.T * s.K < LARGE_PROBLEM;
+    turn++;
+    for (int f = ABSORB_FORMS; f < FORM_COUNT; f++) {
+        if (all || (turn + f) % (FORM_COUNT - ABSORB_FORMS) == 0) {
+            free(check_form(&FORMS[f], problem, out));
+        }
+    }
+    free(computed);
+    free(ctx);
+    free(out);
 }

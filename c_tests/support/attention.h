@@ -1,4 +1,4 @@
-/* Random attention problems, their f64 reference, and the four forms of the call. */
+/* Random attention problems, their f64 reference, and the eight forms of the call. */
 #ifndef ATTENTION_H
 #define ATTENTION_H
 
@@ -12,6 +12,7 @@ typedef struct {
     Shape shape;
     float scale;
     Matrix kv_b;
+    Matrix o_proj;
     float *q;
     float *latent;
     float *rope;
@@ -21,6 +22,7 @@ typedef struct {
 
 /* Scores have a standard deviation of about 2, so the softmax is neither flat nor one-hot. */
 Attention random_attention(FormatId format, Shape shape);
+Attention attention_on(int device, FormatId format, Shape shape, int outputs);
 void free_attention(Attention *problem);
 
 /* The floats of one query in q, and in ctx. */
@@ -35,21 +37,39 @@ double *reference_attention(const Attention *problem);
 typedef struct {
     const char *name;
     bool batch;
-    bool rows_on_device;
+    bool projects;
+    bool q_on_device;
     bool cache_on_device;
+    bool result_on_device;
 } Form;
 
-enum { ABSORB, ABSORB_KVDEV, ABSORB_BATCH, ABSORB_BATCH_DEV, FORM_COUNT };
+enum {
+    ABSORB,
+    ABSORB_KVDEV,
+    ABSORB_BATCH,
+    ABSORB_BATCH_DEV,
+    PROJECT_BATCH,
+    PROJECT_BATCH_DEV,
+    PROJECT_BATCH_DEV_OUT,
+    /* Each query becomes a sequence of the rows that it sees. */
+    PROJECT_RAGGED,
+    FORM_COUNT,
+    ABSORB_FORMS = PROJECT_BATCH
+};
 
 extern const Form FORMS[FORM_COUNT];
 
-/* The bare call, on the problem's pointers as they are. */
-int call_form(const Form *form, const Attention *problem, float *ctx);
+/* The floats of one query's result. */
+size_t result_width(const Form *form, const Attention *problem);
 
-/* Makes the call on placed arrays and returns ctx for the caller to free. */
+/* The bare call, on the problem's pointers as they are. */
+int call_form(const Form *form, const Attention *problem, float *result);
+
+/* Makes the call on placed arrays and returns its result for the caller to free. */
 float *run_form(const Form *form, const Attention *problem);
 
-/* Checks all forms against the reference. Those for one query get the last. */
+/* Checks all forms against the reference. In a quick run or a large problem, those that project
+ * take turns. */
 void check_attention(const Attention *problem);
 
 #endif

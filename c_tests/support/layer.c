@@ -7,18 +7,15 @@ Layer product_of(Matrix matrix) {
 
 Layer mixed_expert(FormatId gate, FormatId up, FormatId down, int I, int O, int device) {
     Layer layer = {.kind = EXPERT, .inputs = I, .outputs = I, .sample_stride = 1};
-    layer.matrices[GATE] = random_matrix(gate, I, O, device);
-    layer.matrices[UP] = random_matrix(up, I, O, device);
-    layer.matrices[DOWN] = random_matrix(down, O, I, device);
-    for (int m = 0; m < EXPERT_MATRICES; m++) {
-        upload(&layer.matrices[m]);
-    }
+    layer.matrices[GATE] = resident_matrix(gate, I, O, device);
+    layer.matrices[UP] = resident_matrix(up, I, O, device);
+    layer.matrices[DOWN] = resident_matrix(down, O, I, device);
     return layer;
 }
 
 Layer random_layer(Kind kind, FormatId format, int I, int O) {
     if (kind == PRODUCT) {
-        return product_of(random_matrix(format, I, O, 0));
+        return product_of(resident_matrix(format, I, O, 0));
     }
     return mixed_expert(format, format, format, I, O, 0);
 }
@@ -44,8 +41,10 @@ double *reference_adjusted(const Layer *layer, const float *x, int rows, RowAdju
         double *hidden = reference_product(&layer->matrices[UP], input, rows, 1);
         int width = layer->matrices[UP].O;
         for (size_t i = 0; i < (size_t)rows * width; i++) {
-            hidden[i] *= gate[i] / (1 + exp(-gate[i]));
+            hidden[i] *= silu(gate[i]);
         }
+        bool rotated = layer->matrices[DOWN].format->fmt == FMT_E8;
+        adjust_rows(rotated ? rotate : NULL, hidden, rows, width);
         adjust_rows(adjust, hidden, rows, width);
         y = reference_product(&layer->matrices[DOWN], hidden, rows, 1);
         free(gate);
@@ -99,14 +98,52 @@ static int call_pipe_moe(const Layer *layer, float *y, const float *x, int S) {
     return route_to_one(coli_cuda_pipe_moe, layer, y, x, S);
 }
 
+static int call_shared_mlp(const Layer *layer, float *y, const float *x, int S) {
+    const Matrix *m = layer->matrices;
+    return coli_cuda_shared_mlp_w4a16(m[GATE].tensor, m[UP].tensor, m[DOWN].tensor, y, x, S);
+}
+
+static int call_group_pinned(const Layer *layer, float *y, const float *x, int S) {
+    const Matrix *m = layer->matrices;
+    return coli_cuda_expert_group_pinned(&m[GATE].tensor, &m[UP].tensor, &m[DOWN].tensor, &S, 1, y,
+                                         x, true);
+}
+
+static int call_group_issue(const Layer *layer, float *y, const float *x, int S) {
+    const Matrix *m = layer->matrices;
+    return coli_cuda_expert_group_issue(&m[GATE].tensor, &m[UP].tensor, &m[DOWN].tensor, &S, 1,
+                                        x) &&
+           take_into(y, m[GATE].device, S * layer->outputs);
+}
+
+static int call_resident_issue(const Layer *layer, float *y, const float *x, int S) {
+    enum { SCRATCH_SLOT = 26 };
+    static const float WEIGHT = 1;
+    const Matrix *m = layer->matrices;
+    int device = m[GATE].device;
+    float *slot = coli_cuda_pipe_scratch(device, SCRATCH_SLOT, layer->outputs * sizeof(float));
+    return CHECK(S == 1) &&
+           coli_cuda_expert_group_resident_issue(&m[GATE].tensor, &m[UP].tensor, &m[DOWN].tensor,
+                                                 &WEIGHT, 1, device, x, slot) &&
+           coli_cuda_expert_group_resident_take(device, &device, 1, slot, y, layer->outputs);
+}
+
 const Entry ENTRIES[ENTRY_COUNT] = {
-    [MATMUL] = {"matmul", PRODUCT, false, call_matmul},
-    [PIPE_GEMM] = {"pipe_gemm", PRODUCT, true, call_pipe_gemm},
-    [EXPERT_MLP] = {"expert_mlp", EXPERT, false, call_expert_mlp},
-    [EXPERT_GROUP] = {"expert_group", EXPERT, false, call_expert_group},
-    [MOE] = {"moe", EXPERT, false, call_moe},
-    [PIPE_MOE] = {"pipe_moe", EXPERT, true, call_pipe_moe},
+    [MATMUL] = {"matmul", PRODUCT, false, call_matmul, 0},
+    [PIPE_GEMM] = {"pipe_gemm", PRODUCT, true, call_pipe_gemm, 0},
+    [EXPERT_MLP] = {"expert_mlp", EXPERT, false, call_expert_mlp, 0},
+    [EXPERT_GROUP] = {"expert_group", EXPERT, false, call_expert_group, 0},
+    [MOE] = {"moe", EXPERT, false, call_moe, 0},
+    [PIPE_MOE] = {"pipe_moe", EXPERT, true, call_pipe_moe, 0},
+    [SHARED_MLP] = {"shared_mlp_w4a16", EXPERT, false, call_shared_mlp, 0},
+    [GROUP_PINNED] = {"expert_group_pinned", EXPERT, false, call_group_pinned, 0},
+    [GROUP_ISSUE] = {"expert_group_issue", EXPERT, false, call_group_issue, ISSUE_ROWS},
+    [RESIDENT_ISSUE] = {"expert_group_resident_issue", EXPERT, true, call_resident_issue, 1},
 };
+
+bool takes_rows(const Entry *entry, int S) {
+    return entry->max_rows == 0 || S <= entry->max_rows;
+}
 
 const Entry *host_entry(Kind kind) {
     return &ENTRIES[kind == PRODUCT ? MATMUL : EXPERT_MLP];
@@ -124,12 +161,30 @@ float *run_entry(const Entry *entry, const Layer *layer, const float *x, int S) 
     return y;
 }
 
+void check_rows_alone(const Entry *entry, const Layer *layer, int S, int stride) {
+    float *x = random_floats(S * layer->inputs);
+    float *together = run_entry(entry, layer, x, S);
+    for (int s = S - 1; s >= 0; s -= stride) {
+        float *alone = run_entry(host_entry(layer->kind), layer, x + s * layer->inputs, 1);
+        describe_call("%s %s, row %d of %d", entry->name, layer->matrices[GATE].format->name, s, S);
+        check_same_bits(together + s * layer->outputs, alone, 1, layer->outputs);
+        free(alone);
+    }
+    free(x);
+    free(together);
+}
+
 Workload workload_of(Layer layer, float *x, int pool_rows) {
     return (Workload){layer, pool_rows, 0, x, reference_layer(&layer, x, pool_rows)};
 }
 
 Workload random_workload(Layer layer) {
     return workload_of(layer, random_floats(POOL_ROWS * layer.inputs), POOL_ROWS);
+}
+
+void refresh_workload(Workload *workload) {
+    free(workload->want);
+    workload->want = reference_layer(&workload->layer, workload->x, workload->pool_rows);
 }
 
 void free_workload(Workload *workload) {
@@ -173,13 +228,19 @@ void check_entry(const Entry *entry, Workload *workload, int S) {
     free(got);
 }
 
-void check_entries(Workload *workload, int S, int turn) {
-    bool product = workload->layer.kind == PRODUCT;
-    int first = product ? MATMUL : EXPERT_MLP;
-    int end = product ? EXPERT_MLP : ENTRY_COUNT;
-    for (int e = first; e < end; e++) {
-        if (!quick_skips(turn + e, end - first)) {
-            check_entry(&ENTRIES[e], workload, S);
+void check_some_entries(Workload *workload, int S, int turn, int most) {
+    const Entry *entries[ENTRY_COUNT];
+    int count = 0;
+    for (int e = 0; e < ENTRY_COUNT; e++) {
+        if (ENTRIES[e].kind == workload->layer.kind && takes_rows(&ENTRIES[e], S)) {
+            entries[count++] = &ENTRIES[e];
         }
     }
+    for (int n = 0; n < most && n < count; n++) {
+        check_entry(entries[(turn * most + n) % count], workload, S);
+    }
+}
+
+void check_entries(Workload *workload, int S, int turn) {
+    check_some_entries(workload, S, turn, quick_run() ? 1 : ENTRY_COUNT);
 }

@@ -34,17 +34,40 @@ typedef struct {
     Kind kind;
     bool on_device;
     int (*call)(const Layer *layer, float *y, const float *x, int S);
+    /* Set for an issue with its take, which are two calls and hold only so many rows. */
+    int max_rows;
 } Entry;
 
-enum { MATMUL, PIPE_GEMM, EXPERT_MLP, EXPERT_GROUP, MOE, PIPE_MOE, ENTRY_COUNT };
+enum { ISSUE_ROWS = 32 };
+
+enum {
+    MATMUL,
+    PIPE_GEMM,
+    EXPERT_MLP,
+    EXPERT_GROUP,
+    MOE,
+    PIPE_MOE,
+    SHARED_MLP,
+    GROUP_PINNED,
+    /* The pairs come last. */
+    GROUP_ISSUE,
+    RESIDENT_ISSUE,
+    ENTRY_COUNT,
+    SINGLE_CALL_ENTRIES = GROUP_ISSUE
+};
 
 extern const Entry ENTRIES[ENTRY_COUNT];
+
+bool takes_rows(const Entry *entry, int S);
 
 /* The plain host-pointer entry point for a kind of layer. */
 const Entry *host_entry(Kind kind);
 
 /* Makes the call on placed arrays and returns its output for the caller to free. */
 float *run_entry(const Entry *entry, const Layer *layer, const float *x, int S);
+
+/* Checks that each `stride`th row of a batch has the bits that it has in a call of its own. */
+void check_rows_alone(const Entry *entry, const Layer *layer, int S, int stride);
 
 /* A layer, a pool of input rows and their reference. Batches of any size cycle through the pool,
  * each from another row, so that results left over from an earlier call are wrong. */
@@ -62,11 +85,16 @@ enum { POOL_ROWS = 37 };
 /* Both take over the layer, and the first also `x`. */
 Workload workload_of(Layer layer, float *x, int pool_rows);
 Workload random_workload(Layer layer);
+/* Computes the reference again, after the weights or the codebooks have changed. */
+void refresh_workload(Workload *workload);
 void free_workload(Workload *workload);
 
 void check_entry(const Entry *entry, Workload *workload, int S);
 
-/* Checks every entry point for the workload's kind of layer, or in a quick run one, by `turn`. */
+/* Checks every entry point that takes the layer and `S`, or in a quick run one, by `turn`. */
 void check_entries(Workload *workload, int S, int turn);
+
+/* Checks at most `most` of them, and others at the next turn. */
+void check_some_entries(Workload *workload, int S, int turn, int most);
 
 #endif

@@ -14,50 +14,135 @@ const Format FORMATS[FORMAT_COUNT] = {
     [Q4_G128] = {"q4g128", FMT_Q4_GROUPED, 128, 4, true},
     [Q4_G256] = {"q4g256", FMT_Q4_GROUPED, 256, 4, true},
     [Q4_G_LONG] = {"q4g5000", FMT_Q4_GROUPED, 5000, 4, false},
+    [E8] = {"e8", FMT_E8, 0, 0, true},
+    [MXFP4] = {"mxfp4", FMT_MXFP4, 0, 4, true},
+    [FP8] = {"fp8", FMT_FP8, 0, 8, false},
 };
 
-static size_t row_bytes(const Matrix *matrix) {
-    return ((size_t)matrix->I * matrix->format->bits + 7) / 8;
+enum { MXFP4_BIAS = 127, F16_BIAS = 15, F16_MANTISSA_BITS = 10 };
+
+static size_t blocks(size_t count, size_t block) {
+    return (count + block - 1) / block;
+}
+
+size_t row_bytes(const Matrix *matrix) {
+    if (matrix->format->fmt == FMT_E8) {
+        return blocks(matrix->I, E8_BLOCK) * E8_BLOCK_BYTES;
+    }
+    return blocks((size_t)matrix->I * matrix->format->bits, 8);
 }
 
 static int columns_per_scale(const Matrix *matrix) {
-    return matrix->format->gs ? matrix->format->gs : matrix->I;
+    switch (matrix->format->fmt) {
+    case FMT_Q4_GROUPED:
+        return matrix->format->gs;
+    case FMT_MXFP4:
+        return MXFP4_BLOCK;
+    case FMT_FP8:
+        return FP8_BLOCK;
+    default:
+        return matrix->I;
+    }
 }
 
 static size_t scales_per_row(const Matrix *matrix) {
-    return matrix->format->fmt == FMT_F32 ? 0 : (matrix->I - 1) / columns_per_scale(matrix) + 1;
+    int fmt = matrix->format->fmt;
+    return fmt == FMT_F32 || fmt == FMT_E8 ? 0 : blocks(matrix->I, columns_per_scale(matrix));
+}
+
+static size_t first_scale(const Matrix *matrix, int row) {
+    return (matrix->format->fmt == FMT_FP8 ? row / FP8_BLOCK : row) * scales_per_row(matrix);
+}
+
+static size_t scale_count(const Matrix *matrix) {
+    return first_scale(matrix, matrix->O - 1) + scales_per_row(matrix);
 }
 
 size_t weight_bytes(const Matrix *matrix) {
     return matrix->O * row_bytes(matrix);
 }
 
-size_t scale_count(const Matrix *matrix) {
-    return matrix->O * scales_per_row(matrix);
+size_t scale_bytes(const Matrix *matrix) {
+    return scale_count(matrix) * (matrix->format->fmt == FMT_MXFP4 ? 1 : sizeof(float));
 }
 
 size_t matrix_bytes(const Matrix *matrix) {
-    return weight_bytes(matrix) + scale_count(matrix) * sizeof(float);
+    return weight_bytes(matrix) + scale_bytes(matrix);
+}
+
+/* Either sign, and half a step to one and a half. */
+static void draw_float_scales(Matrix *matrix, double step) {
+    float *scales = matrix->scales;
+    fill_random(scales, scale_count(matrix));
+    for (size_t i = 0; i < scale_count(matrix); i++) {
+        scales[i] = (scales[i] + copysign(0.5, scales[i])) * step;
+    }
+}
+
+/* Keeps the random signs and mantissas. The exponents are those of normal numbers. */
+static void draw_e8_scales(Matrix *matrix, double step) {
+    int exponent = fmax(1, ilogb(step) + F16_BIAS - 1);
+    for (size_t block = 0; block < weight_bytes(matrix); block += E8_BLOCK_BYTES) {
+        unsigned char *high = matrix->weights + block + E8_SCALE_AT + 1;
+        *high = (*high & 0x83) | (exponent + random_below(2)) << 2;
+    }
+}
+
+static void draw_mxfp4_scales(Matrix *matrix, double step) {
+    unsigned char *scales = matrix->scales;
+    int exponent = ilogb(step) + MXFP4_BIAS;
+    for (size_t i = 0; i < scale_count(matrix); i++) {
+        scales[i] = exponent - 1 + random_below(3);
+    }
+}
+
+/* Turns the two NaN codes of E4M3 into its zeros. */
+static void remove_fp8_nans(Matrix *matrix) {
+    unsigned char *codes = matrix->weights;
+    for (size_t i = 0, count = weight_bytes(matrix); i < count; i++) {
+        codes[i] &= (codes[i] & 0x7F) == 0x7F ? 0x80 : 0xFF;
+    }
+}
+
+void redraw(Matrix *matrix) {
+    /* The root mean square of an unscaled weight. */
+    enum { E8_RMS = 168, MXFP4_RMS = 3, FP8_RMS = 100 };
+    double rms_weight = 1 / sqrt(matrix->I);
+    double largest_weight = sqrt(3) * rms_weight;
+    if (matrix->format->fmt == FMT_F32) {
+        fill_random((float *)matrix->weights, (size_t)matrix->I * matrix->O);
+        multiply((float *)matrix->weights, (size_t)matrix->I * matrix->O, largest_weight);
+        return;
+    }
+    /* The bits past a row's last column are random too, and must be ignored. */
+    fill_random_bytes(matrix->weights, weight_bytes(matrix));
+    switch (matrix->format->fmt) {
+    case FMT_E8:
+        draw_e8_scales(matrix, rms_weight / E8_RMS);
+        break;
+    case FMT_MXFP4:
+        draw_mxfp4_scales(matrix, rms_weight / MXFP4_RMS);
+        break;
+    case FMT_FP8:
+        remove_fp8_nans(matrix);
+        draw_float_scales(matrix, rms_weight / FP8_RMS);
+        break;
+    default:
+        draw_float_scales(matrix, largest_weight / (1 << (matrix->format->bits - 1)));
+    }
 }
 
 Matrix random_matrix(FormatId format, int I, int O, int device) {
     Matrix matrix = {.format = &FORMATS[format], .I = I, .O = O, .device = device};
-    double largest_weight = sqrt(3.0 / I);
-    if (format == F32) {
-        float *weights = random_floats((size_t)I * O);
-        multiply(weights, (size_t)I * O, largest_weight);
-        matrix.weights = (unsigned char *)weights;
-        return matrix;
-    }
-    /* The bits past a row's last column are random too, and must be ignored. */
     matrix.weights = allocate(weight_bytes(&matrix), 1);
-    fill_random_bytes(matrix.weights, weight_bytes(&matrix));
-    matrix.scales = random_floats(scale_count(&matrix));
-    double step = largest_weight / (1 << (matrix.format->bits - 1));
-    for (size_t i = 0; i < scale_count(&matrix); i++) {
-        /* Either sign, and half a step to one and a half. */
-        matrix.scales[i] = (matrix.scales[i] + copysign(0.5, matrix.scales[i])) * step;
-    }
+    matrix.scales = scale_bytes(&matrix) ? allocate(scale_bytes(&matrix), 1) : NULL;
+    redraw(&matrix);
+    return matrix;
+}
+
+Matrix resident_matrix(FormatId format, int I, int O, int device) {
+    Matrix matrix = random_matrix(format == MXFP4 && I < MXFP4_BLOCK ? Q4 : format, I, O, device);
+    upload(&matrix);
     return matrix;
 }
 
@@ -76,13 +161,72 @@ void free_matrix(Matrix *matrix) {
     free(matrix->scales);
 }
 
-static int code_at(const unsigned char *packed, int bits, size_t column) {
-    if (bits == 8) {
-        return (int8_t)packed[column];
+/* A subnormal gains an implicit one, as in the engine's CPU code. */
+static double e8_scale(const unsigned char *block) {
+    int bits = block[E8_SCALE_AT] | block[E8_SCALE_AT + 1] << 8;
+    int exponent = bits >> F16_MANTISSA_BITS & 31;
+    double fraction = ldexp(bits % (1 << F16_MANTISSA_BITS), -F16_MANTISSA_BITS);
+    if (exponent == 0 && fraction == 0) {
+        return 0;
     }
-    size_t bit = column * bits;
-    int field = (packed[bit / 8] >> (bit % 8)) & ((1 << bits) - 1);
-    return field - (1 << (bits - 1));
+    return ldexp(1 + fraction, (exponent ? exponent : 1) - F16_BIAS) * (bits >> 15 ? -1 : 1);
+}
+
+static void decode_e8_block(const unsigned char *block, int count, double *values) {
+    double scale = e8_scale(block);
+    for (int p = 0; p < count; p++) {
+        uint32_t word;
+        memcpy(&word, block + E8_WORDS_AT + p / 32 * sizeof word, sizeof word);
+        unsigned signs = word >> 7 * (p % 32 / 8) & 127;
+        signs |= __builtin_parity(signs) << 7;
+        int sign = 1 - 2 * (int)(signs >> p % 8 & 1);
+        int entry = codebooks.grid[block[p / GRID_COLUMNS]][p % GRID_COLUMNS];
+        values[p] = scale * ((word >> 28) + 0.5) * (sign * entry) / 4;
+    }
+}
+
+/* The unscaled weight that each bit pattern stands for. */
+static void list_codes(const Format *format, double *codes) {
+    static const double E2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    for (int field = 0; field < 1 << format->bits; field++) {
+        switch (format->fmt) {
+        case FMT_Q8:
+            codes[field] = (int8_t)field;
+            break;
+        case FMT_MXFP4:
+            codes[field] = field & 8 ? -E2M1[field & 7] : E2M1[field];
+            break;
+        case FMT_FP8:
+            codes[field] = codebooks.fp8[field];
+            break;
+        default:
+            codes[field] = field - (1 << (format->bits - 1));
+        }
+    }
+}
+
+/* MXFP4's byte 255 scales a sum and not a weight, so it is beyond this reference. */
+static double scale_at(const Matrix *matrix, size_t index) {
+    if (matrix->format->fmt != FMT_MXFP4) {
+        return ((const float *)matrix->scales)[index];
+    }
+    int byte = ((const unsigned char *)matrix->scales)[index];
+    return byte ? ldexp(1, byte - MXFP4_BIAS) : 0;
+}
+
+static void decode_scaled_row(const Matrix *matrix, int row, double *values) {
+    const unsigned char *packed = matrix->weights + row * row_bytes(matrix);
+    double codes[CODEBOOK_ROWS];
+    list_codes(matrix->format, codes);
+    size_t bits = matrix->format->bits;
+    size_t index = first_scale(matrix, row);
+    int group = columns_per_scale(matrix);
+    for (int start = 0; start < matrix->I; start += group) {
+        double scale = scale_at(matrix, index++);
+        for (int i = start; i < start + group && i < matrix->I; i++) {
+            values[i] = codes[packed[i * bits / 8] >> i * bits % 8 & ((1 << bits) - 1)] * scale;
+        }
+    }
 }
 
 void decode_row(const Matrix *matrix, int row, double *values) {
@@ -91,14 +235,12 @@ void decode_row(const Matrix *matrix, int row, double *values) {
         for (int i = 0; i < matrix->I; i++) {
             values[i] = ((const float *)packed)[i];
         }
-        return;
-    }
-    const float *scale = matrix->scales + row * scales_per_row(matrix);
-    int group = columns_per_scale(matrix);
-    for (int start = 0; start < matrix->I; start += group, scale++) {
-        for (int i = start; i < start + group && i < matrix->I; i++) {
-            values[i] = code_at(packed, matrix->format->bits, i) * (double)*scale;
+    } else if (matrix->format->fmt == FMT_E8) {
+        for (int i = 0; i < matrix->I; i += E8_BLOCK, packed += E8_BLOCK_BYTES) {
+            decode_e8_block(packed, fmin(E8_BLOCK, matrix->I - i), values + i);
         }
+    } else {
+        decode_scaled_row(matrix, row, values);
     }
 }
 
@@ -120,6 +262,14 @@ double dot(const double *a, const double *b, int count) {
         total += sums[lane];
     }
     return total;
+}
+
+double sigmoid(double value) {
+    return 1 / (1 + exp(-value));
+}
+
+double silu(double value) {
+    return value * sigmoid(value);
 }
 
 double *widen(const float *values, size_t count) {

@@ -6,7 +6,11 @@
 
 #include "coli_cuda.h"
 
-enum { FMT_F32, FMT_Q8, FMT_Q4, FMT_Q2, FMT_Q4_GROUPED };
+enum { FMT_F32, FMT_Q8, FMT_Q4, FMT_Q2, FMT_Q4_GROUPED, FMT_E8 = 6, FMT_MXFP4, FMT_FP8 };
+
+/* The columns of a block, and where an E8 block keeps its sign words and its f16 scale. */
+enum { E8_BLOCK = 256, MXFP4_BLOCK = 32, FP8_BLOCK = 128 };
+enum { E8_WORDS_AT = 64, E8_SCALE_AT = 96, E8_BLOCK_BYTES = 98 };
 
 typedef struct {
     const char *name;
@@ -32,6 +36,9 @@ typedef enum {
     Q4_G256,
     /* One group, longer than any row. */
     Q4_G_LONG,
+    E8,
+    MXFP4,
+    FP8,
     FORMAT_COUNT
 } FormatId;
 
@@ -43,24 +50,33 @@ typedef struct {
     int O;
     int device;
     unsigned char *weights;
-    float *scales;
+    /* Floats, or for MXFP4 bytes. */
+    void *scales;
     ColiCudaTensor *tensor;
 } Matrix;
 
 /* Not uploaded yet. The weights are scaled so that outputs are about as large as inputs. */
 Matrix random_matrix(FormatId format, int I, int O, int device);
 
+/* Uploaded. MXFP4 cannot be resident below one block of columns, so q4 stands in for it there. */
+Matrix resident_matrix(FormatId format, int I, int O, int device);
+
 /* Uploads `matrix` into `*tensor`, and returns what the library does. */
 int upload_into(ColiCudaTensor **tensor, const Matrix *matrix);
 void upload(Matrix *matrix);
+/* Gives the matrix new random content on the host only. */
+void redraw(Matrix *matrix);
 void free_matrix(Matrix *matrix);
 
+size_t row_bytes(const Matrix *matrix);
 size_t weight_bytes(const Matrix *matrix);
-size_t scale_count(const Matrix *matrix);
+size_t scale_bytes(const Matrix *matrix);
 size_t matrix_bytes(const Matrix *matrix);
 
 void decode_row(const Matrix *matrix, int row, double *values);
 double dot(const double *a, const double *b, int count);
+double sigmoid(double value);
+double silu(double value);
 double *widen(const float *values, size_t count);
 
 /* x W^T for every `stride`th output and the last one. The others are NaN. */

@@ -41,13 +41,25 @@ int sum_of(const int *values, int count) {
     return sum;
 }
 
-float *run_group(const Table *table, const int *rows, int count, const float *x) {
+static Placed group_output(const char *call, const Table *table, const int *rows, int count) {
     int total = sum_of(rows, count);
-    describe_call("expert_group of %d, D=%zu hidden=%d, %d rows: %d ... %d", count, table->width,
+    describe_call("%s of %d, D=%zu hidden=%d, %d rows: %d ... %d", call, count, table->width,
                   table->experts[0].matrices[GATE].O, total, rows[0], rows[count - 1]);
-    Placed output = place_output(HOST, total * table->width);
+    return place_output(HOST, total * table->width);
+}
+
+float *run_group(const Table *table, const int *rows, int count, const float *x) {
+    Placed output = group_output("expert_group", table, rows, count);
     CHECK_OK(coli_cuda_expert_group(table->handles[GATE], table->handles[UP], table->handles[DOWN],
                                     rows, count, output.pointer, x));
+    return collect(output);
+}
+
+float *run_pinned(const Table *table, const int *rows, int count, const float *x, int flag) {
+    Placed output = group_output("expert_group_pinned", table, rows, count);
+    CHECK_OK(coli_cuda_expert_group_pinned(table->handles[GATE], table->handles[UP],
+                                           table->handles[DOWN], rows, count, output.pointer, x,
+                                           flag));
     return collect(output);
 }
 
@@ -60,6 +72,19 @@ double *reference_group(const Table *table, const int *rows, int count, const fl
         free(part);
     }
     return y;
+}
+
+int issue_group(const Table *table, const int *rows, int count, const float *x) {
+    return coli_cuda_expert_group_issue(table->handles[GATE], table->handles[UP],
+                                        table->handles[DOWN], rows, count, x);
+}
+
+int take_into(float *y, int device, size_t count) {
+    const float *result = coli_cuda_expert_group_take(device);
+    if (result) {
+        memcpy(y, result, count * sizeof(float));
+    }
+    return result != NULL;
 }
 
 void check_group(const Table *table, const int *rows, int count) {
@@ -143,11 +168,16 @@ static void check_moe_at(const Table *table, const Routing *routing, int device,
     free(got);
 }
 
-void check_moe(const Table *table, const Routing *routing, int device) {
-    double *want = allocate(routing->S * table->width, sizeof(double));
+double *reference_moe(const Table *table, const Routing *routing) {
+    double *y = allocate(routing->S * table->width, sizeof(double));
     for (int expert = 0; expert < table->distinct; expert++) {
-        add_expert(table, routing, expert, want);
+        add_expert(table, routing, expert, y);
     }
+    return y;
+}
+
+void check_moe(const Table *table, const Routing *routing, int device) {
+    double *want = reference_moe(table, routing);
     check_moe_at(table, routing, HOST, want);
     if (device != HOST) {
         check_moe_at(table, routing, device, want);

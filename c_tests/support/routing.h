@@ -38,7 +38,12 @@ int sum_of(const int *values, int count);
 
 /* The first `count` entries as a group. Results are for the caller to free. */
 float *run_group(const Table *table, const int *rows, int count, const float *x);
+float *run_pinned(const Table *table, const int *rows, int count, const float *x, int flag);
 double *reference_group(const Table *table, const int *rows, int count, const float *x);
+
+/* The bare issue of the first `count` entries, and a take that copies its result. */
+int issue_group(const Table *table, const int *rows, int count, const float *x);
+int take_into(float *y, int device, size_t count);
 
 /* Checks a group's output for random input, and that it is counted. */
 void check_group(const Table *table, const int *rows, int count);
@@ -56,6 +61,8 @@ void free_routing(Routing *routing);
 
 /* `device` is HOST for coli_cuda_moe, or an ordinal for coli_cuda_pipe_moe. */
 float *run_moe(const Table *table, const Routing *routing, int device);
+
+double *reference_moe(const Table *table, const Routing *routing);
 
 /* Checks coli_cuda_moe, and coli_cuda_pipe_moe too unless `device` is HOST. */
 void check_moe(const Table *table, const Routing *routing, int device);

@@ -37,14 +37,20 @@ void set_option(const char *name, const char *value) {
     CHECK_OK(coli_cuda_set_option(name, value));
 }
 
-bool reopen_devices(void) {
+bool reopen_as(const int *ordinals, int count) {
     coli_cuda_pipe_free(0, anchor);
     anchor = NULL;
     coli_cuda_shutdown();
-    if (!coli_cuda_init(ORDINALS, open_count)) {
+    return coli_cuda_init(ordinals, count);
+}
+
+bool reopen_devices(void) {
+    if (!reopen_as(ORDINALS, open_count)) {
         return false;
     }
     anchor = coli_cuda_pipe_alloc(0, 1);
+    /* A failure here must not pass for a missing GPU. */
+    CHECK_OK(send_codebooks());
     return true;
 }
 
@@ -54,6 +60,7 @@ void start_session(int device_count) {
     mallopt(M_MMAP_MAX, 0);
     mallopt(M_TRIM_THRESHOLD, -1);
     open_count = device_count;
+    reset_codebooks();
     coli_cuda_set_option("COLI_CUDA_DEVICE_MAP", "0,0");
     coli_cuda_set_option("COLI_CUDA_LOG", "error");
     if (reopen_devices()) {

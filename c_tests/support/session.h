@@ -20,11 +20,15 @@ void start_session(int device_count);
 /* Exits with EXIT_SKIPPED on the CPU backend. */
 void require_gpu(void);
 
-/* Shuts down and opens the same devices, which applies the settings that init reads. */
+/* Shuts down and opens the same devices, which applies the settings that init reads. Sends the
+ * codebooks again. */
 bool reopen_devices(void);
 
 /* Runs the sections whose name contains COLI_TEST_ONLY, or all. Returns the exit status. */
 int run_sections(const Section *sections, int count);
+
+/* The same for any list, without the codebooks. */
+bool reopen_as(const int *ordinals, int count);
 
 void set_option(const char *name, const char *value);
 bool on_cpu_backend(void);

@@ -10,9 +10,14 @@
 #include "arrays.h"
 #include "attention.h"
 #include "check.h"
+#include "codebooks.h"
+#include "delta.h"
 #include "layer.h"
 #include "matrix.h"
+#include "ragged.h"
 #include "routing.h"
+#include "sentinels.h"
 #include "session.h"
+#include "strided.h"
 
 #endif
