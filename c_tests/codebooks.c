@@ -1,0 +1,193 @@
+/* The E8 grid and the FP8 table: any content, changes under resident tensors, and their life. */
+#include "support/support.h"
+
+enum { COLUMNS = 330, OUTPUTS = 136, DEVICES = 2 };
+
+static const FormatId CHOICES[] = {E8, FP8};
+static const int ROW_COUNTS[] = {1, 5, 16, 70};
+static const Shape SHAPE = {.S = 3, .H = 3, .Q = 19, .R = 6, .V = 21, .K = 130, .T = 20};
+
+static void restore_codebooks(void) {
+    reset_codebooks();
+    CHECK_OK(send_codebooks());
+}
+
+static void check_row_counts(Workload *workload) {
+    for (int r = 0; r < COUNT_OF(ROW_COUNTS); r++) {
+        check_entries(workload, ROW_COUNTS[r], r);
+    }
+}
+
+static void tables_of_any_content(void) {
+    static const int SHAPES[][2] = {{COLUMNS, OUTPUTS}, {33, 17}, {1024, 256}};
+    scramble_codebooks();
+    CHECK_OK(send_codebooks());
+    for (int f = 0; f < COUNT_OF(CHOICES); f++) {
+        for (int s = 0; s < (quick_run() ? 1 : COUNT_OF(SHAPES)); s++) {
+            for (Kind kind = 0; kind < KIND_COUNT; kind++) {
+                Layer layer = random_layer(kind, CHOICES[f], SHAPES[s][0], SHAPES[s][1]);
+                Workload workload = random_workload(layer);
+                check_row_counts(&workload);
+                free_workload(&workload);
+            }
+        }
+        Attention problem = random_attention(CHOICES[f], SHAPE);
+        check_attention(&problem);
+        free_attention(&problem);
+    }
+    Table table = random_table((TablePlan){6, 6, COLUMNS, OUTPUTS, .formats = NULL});
+    check_group(&table, (int[]){1, 2, 3, 4, 20, 6}, 6);
+    free_table(&table);
+    restore_codebooks();
+}
+
+/* The changes cross between the tensor-core and the f32 kernels, and stay within each. */
+static void new_tables_reach_resident_tensors(void) {
+    static void (*const CHANGES[])(void) = {scramble_codebooks, scramble_codebooks, reset_codebooks,
+                                            reset_codebooks};
+    Workload workloads[DEVICES];
+    Attention problems[DEVICES];
+    workloads[0] = random_workload(mixed_expert(E8, FP8, E8, COLUMNS, OUTPUTS, 0));
+    for (int change = 0; change < COUNT_OF(CHANGES); change++) {
+        describe_case("change %d", change);
+        CHANGES[change]();
+        CHECK_OK(send_codebooks());
+        if (change == 0) {
+            /* These begin their life under the other kind of table. */
+            workloads[1] = random_workload(mixed_expert(FP8, E8, FP8, COLUMNS, OUTPUTS, 1));
+            problems[0] = random_attention(E8, SHAPE);
+            problems[1] = attention_on(1, FP8, SHAPE, OUTPUTS);
+        }
+        for (int device = 0; device < DEVICES; device++) {
+            refresh_workload(&workloads[device]);
+            check_row_counts(&workloads[device]);
+            check_attention(&problems[device]);
+        }
+    }
+    for (int device = 0; device < DEVICES; device++) {
+        free_workload(&workloads[device]);
+        free_attention(&problems[device]);
+    }
+}
+
+static void queued_work_keeps_its_table(void) {
+    enum { S = 70 };
+    for (int f = 0; f < COUNT_OF(CHOICES); f++) {
+        Layer layer = random_layer(PRODUCT, CHOICES[f], 2048, OUTPUTS);
+        float *x = random_floats(S * layer.inputs);
+        double *want = reference_layer(&layer, x, S);
+        Placed input = place_input(0, x, S * layer.inputs);
+        Placed output = place_output(0, S * OUTPUTS);
+        scramble_codebooks();
+        CHECK_OK(ENTRIES[PIPE_GEMM].call(&layer, output.pointer, input.pointer, S));
+        CHECK_OK(send_codebooks());
+        check_placed(output, want, S);
+        restore_codebooks();
+        release(input);
+        free(x);
+        free(want);
+        free_layer(&layer);
+    }
+}
+
+static void tables_are_copied(void) {
+    Workload workload = random_workload(mixed_expert(E8, FP8, E8, COLUMNS, OUTPUTS, 0));
+    scramble_codebooks();
+    refresh_workload(&workload);
+    char *odd = allocate(1 + sizeof codebooks.grid + sizeof codebooks.fp8, 1);
+    CHECK_OK(coli_cuda_e8_set_grid(memcpy(odd + 1, codebooks.grid, sizeof codebooks.grid)));
+    CHECK_OK(coli_cuda_fp8_set_lut(memcpy(odd + 1, codebooks.fp8, sizeof codebooks.fp8)));
+    memset(odd + 1, 0, sizeof codebooks.fp8);
+    CHECK_REFUSED(coli_cuda_e8_set_grid(NULL), "grid is NULL");
+    CHECK_REFUSED(coli_cuda_fp8_set_lut(NULL), "lut is NULL");
+    check_entry(&ENTRIES[EXPERT_MLP], &workload, 2);
+    free(odd);
+    free_workload(&workload);
+    restore_codebooks();
+}
+
+/* Nothing may look up the code that pads a row, whatever the table has for it. */
+static void unused_fp8_codes_may_be_nan(void) {
+    Matrix matrix = random_matrix(FP8, COLUMNS, OUTPUTS, 0);
+    for (size_t i = 0; i < weight_bytes(&matrix); i++) {
+        matrix.weights[i] += matrix.weights[i] == 0;
+    }
+    codebooks.fp8[0] = NAN;
+    CHECK_OK(send_codebooks());
+    Workload workload = random_workload(product_of(matrix));
+    check_row_counts(&workload);
+    free_workload(&workload);
+    restore_codebooks();
+}
+
+static void fp8_nan_spoils_one_output(void) {
+    static const struct {
+        int row;
+        int column;
+        unsigned char code;
+    } SPOILT[] = {{0, 0, 0x7F}, {77, 131, 0xFF}, {OUTPUTS - 1, COLUMNS - 1, 0x7F}};
+    Matrix matrix = random_matrix(FP8, COLUMNS, OUTPUTS, 0);
+    for (int n = 0; n < COUNT_OF(SPOILT); n++) {
+        matrix.weights[SPOILT[n].row * COLUMNS + SPOILT[n].column] = SPOILT[n].code;
+    }
+    Layer layer = product_of(matrix);
+    for (int r = 0; r < COUNT_OF(ROW_COUNTS); r++) {
+        int S = ROW_COUNTS[r];
+        float *x = random_floats(S * COLUMNS);
+        double *want = reference_layer(&layer, x, S);
+        float *got = run_entry(&ENTRIES[MATMUL], &layer, x, S);
+        for (int s = 0; s < S; s++) {
+            for (int n = 0; n < COUNT_OF(SPOILT); n++) {
+                float *output = &got[s * OUTPUTS + SPOILT[n].row];
+                CHECK_THAT(isnan(*output), "[%d][%d] is %g", s, SPOILT[n].row, *output);
+                *output = 0;
+            }
+        }
+        check_close(got, want, S, OUTPUTS, PRODUCT_TOLERANCE);
+        free(x);
+        free(want);
+        free(got);
+    }
+    free_layer(&layer);
+}
+
+static void check_needs_table(Matrix *matrix, const char *setter) {
+    float x[COLUMNS] = {0};
+    float y[OUTPUTS];
+    CHECK_REFUSED(upload_into(&matrix->tensor, matrix), setter);
+    CHECK_REFUSED(coli_cuda_matmul(&matrix->tensor, y, x, matrix->weights, matrix->scales,
+                                   matrix->format->fmt, 1, COLUMNS, OUTPUTS, matrix->device),
+                  setter);
+    CHECK(matrix->tensor == NULL);
+}
+
+static void shutdown_forgets_both_tables(void) {
+    static const int ORDINALS[DEVICES] = {0, 1};
+    Matrix e8 = random_matrix(E8, COLUMNS, OUTPUTS, 0);
+    Matrix fp8 = random_matrix(FP8, COLUMNS, OUTPUTS, 1);
+    CHECK_OK(reopen_as(ORDINALS, DEVICES));
+    check_needs_table(&e8, "e8_set_grid");
+    check_needs_table(&fp8, "fp8_set_lut");
+    CHECK_OK(coli_cuda_e8_set_grid(codebooks.grid));
+    Workload first = random_workload(product_of(e8));
+    check_needs_table(&fp8, "fp8_set_lut");
+    CHECK_OK(coli_cuda_fp8_set_lut(codebooks.fp8));
+
+    describe_case("a second init keeps them");
+    CHECK_OK(coli_cuda_init(ORDINALS, DEVICES));
+    Workload second = random_workload(product_of(fp8));
+    check_entry(&ENTRIES[MATMUL], &first, 2);
+    check_entry(&ENTRIES[MATMUL], &second, 2);
+    free_workload(&first);
+    free_workload(&second);
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {
+        SECTION(tables_of_any_content),       SECTION(new_tables_reach_resident_tensors),
+        SECTION(queued_work_keeps_its_table), SECTION(tables_are_copied),
+        SECTION(unused_fp8_codes_may_be_nan), SECTION(fp8_nan_spoils_one_output),
+        SECTION(shutdown_forgets_both_tables)};
+    start_session(DEVICES);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

@@ -1,0 +1,125 @@
+/* Questions about devices, memory and work done, and the features that are declined. */
+#include "support/support.h"
+
+enum { SIDE = 64, DEVICES = 2, MISSING_DEVICE = 9999, FMT_GGUF_Q8_0 = 108 };
+
+static int available_before_init;
+
+static void devices(void) {
+    CHECK_THAT(available_before_init >= DEVICES, "%d devices", available_before_init);
+    CHECK(coli_cuda_available_device_count() == available_before_init);
+    int integrated = coli_cuda_device_integrated(0);
+    CHECK(integrated == 0 || integrated == 1);
+    CHECK(coli_cuda_device_integrated(1) == integrated);
+    CHECK(coli_cuda_device_integrated(MISSING_DEVICE) == 0);
+    CHECK(coli_cuda_device_integrated(-1) == 0);
+}
+
+static void footprints(void) {
+    static const size_t SIZES[] = {1, 255, 4097, 786432, 6291456, (size_t)5 << 30};
+    /* Rounding, and not the MiB that a driver allocation would waste. */
+    enum { MAX_WASTE = 4096 };
+    CHECK(coli_cuda_alloc_footprint(0) == 0);
+    CHECK(coli_cuda_alloc_footprint(SIZE_MAX) == SIZE_MAX);
+    for (int s = 0; s < COUNT_OF(SIZES); s++) {
+        size_t footprint = coli_cuda_alloc_footprint(SIZES[s]);
+        CHECK_THAT(SIZES[s] <= footprint && footprint <= SIZES[s] + MAX_WASTE, "%zu bytes take %zu",
+                   SIZES[s], footprint);
+    }
+}
+
+static void tensors_take_at_least_their_bytes(void) {
+    static const int SHAPES[][2] = {{33, 1}, {330, 72}, {2048, 256}};
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        for (int s = 0; s < COUNT_OF(SHAPES); s++) {
+            Matrix matrix = resident_matrix(f, SHAPES[s][0], SHAPES[s][1], 0);
+            size_t bytes = matrix_bytes(&matrix);
+            size_t vram = coli_cuda_tensor_vram(matrix.tensor);
+            CHECK_THAT(bytes <= vram, "%s I=%d: %zu bytes take %zu", FORMATS[f].name, matrix.I,
+                       bytes, vram);
+            free_matrix(&matrix);
+            CHECK_REFUSED(coli_cuda_tensor_vram(matrix.tensor), "stale");
+        }
+    }
+    CHECK(coli_cuda_tensor_vram(NULL) == 0);
+}
+
+static Counters device_groups(int device) {
+    Counters now = {.calls = 1, .experts = 1, .rows = 1, .phase_ms = {1, 1, 1}};
+    coli_cuda_group_stats_device(device, &now.calls, &now.experts, &now.rows, &now.phase_ms[0],
+                                 &now.phase_ms[1], &now.phase_ms[2]);
+    return now;
+}
+
+static void check_counted_on(int device, const Entry *entry, Workload *workload) {
+    int S = takes_rows(entry, 3) ? 3 : 1;
+    int e = entry - ENTRIES;
+    bool blocking = e == EXPERT_GROUP || e == GROUP_PINNED;
+    int calls = blocking || e == GROUP_ISSUE;
+    Counters all = read_counters(ALL_DEVICES);
+    Counters here = device_groups(device);
+    Counters there = device_groups(1 - device);
+    check_entry(entry, workload, S);
+    check_group_growth(all, calls, calls, calls * S);
+    Counters now = device_groups(device);
+    CHECK(now.calls == here.calls + calls && now.experts == here.experts + calls);
+    CHECK(now.rows == here.rows + calls * S);
+    for (int phase = 0; phase < COUNT_OF(now.phase_ms); phase++) {
+        CHECK((now.phase_ms[phase] > here.phase_ms[phase]) == blocking);
+    }
+    now = device_groups(1 - device);
+    CHECK(memcmp(&now, &there, sizeof now) == 0);
+}
+
+static void groups_are_counted_per_device(void) {
+    set_option("COLI_CUDA_PROFILE", "1");
+    for (int device = 0; device < DEVICES; device++) {
+        Workload workload = random_workload(mixed_expert(Q4, Q4, Q4, SIDE, SIDE, device));
+        for (int e = EXPERT_MLP; e < ENTRY_COUNT; e++) {
+            check_counted_on(device, &ENTRIES[e], &workload);
+        }
+        free_workload(&workload);
+    }
+    set_option("COLI_CUDA_PROFILE", NULL);
+    Counters none = {0};
+    Counters unlisted[] = {device_groups(MISSING_DEVICE), device_groups(-1)};
+    CHECK(memcmp(&unlisted[0], &none, sizeof none) == 0);
+    CHECK(memcmp(&unlisted[1], &none, sizeof none) == 0);
+    coli_cuda_group_stats_device(0, NULL, NULL, NULL, NULL, NULL, NULL);
+}
+
+static void declined_features(void) {
+    static const unsigned char BLOCK[36] = {0x00, 0x38, 0x01, 0xFE, 0x03};
+    int block_formats = 0;
+    for (int fmt = -1; fmt < 200; fmt++) {
+        block_formats += coli_cuda_block_elems(fmt) != 0;
+    }
+    CHECK(block_formats == 0);
+    CHECK(coli_cuda_planar_rows(0, 6144, 2048) == 0);
+    CHECK(coli_cuda_chain_ops() == NULL);
+    CHECK(coli_cuda_tier_ops() == NULL);
+
+    ColiCudaTensor *t = NULL;
+    float zeros[SIDE] = {0};
+    Placed memory = place_input(0, zeros, SIDE);
+    CHECK_REFUSED(coli_cuda_tensor_upload_at(&t, memory.pointer, sizeof zeros, BLOCK, FMT_GGUF_Q8_0,
+                                             32, 1, 0),
+                  "tensor_upload_at");
+    CHECK_REFUSED(
+        coli_cuda_tensor_upload_at(&t, memory.pointer, sizeof zeros, BLOCK, FMT_F32, 8, 1, 0),
+        "tensor_upload_at");
+    CHECK_REFUSED(coli_cuda_tensor_upload_at(NULL, NULL, 0, NULL, FMT_GGUF_Q8_0, 32, 1, 0),
+                  "tensor_upload_at");
+    CHECK(t == NULL);
+    check_placed_bits(memory, zeros);
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {
+        SECTION(devices), SECTION(footprints), SECTION(tensors_take_at_least_their_bytes),
+        SECTION(groups_are_counted_per_device), SECTION(declined_features)};
+    coli_cuda_set_option("COLI_CUDA_DEVICE_MAP", "0,0");
+    available_before_init = coli_cuda_available_device_count();
+    start_session(DEVICES);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

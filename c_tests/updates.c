@@ -1,0 +1,102 @@
+/* New weights in a resident tensor. */
+#include "support/support.h"
+
+enum { COLUMNS = 330, OUTPUTS = 136 };
+
+static const struct {
+    const char *name;
+    int (*call)(ColiCudaTensor *tensor, const void *weights, const float *scales);
+} WRITERS[] = {{"tensor_update", coli_cuda_tensor_update},
+               {"tensor_overwrite", coli_cuda_tensor_overwrite}};
+
+/* Passes the matrix's host content at an odd address, and wipes that as soon as the call returns.
+ */
+static void write_matrix(int writer, const Matrix *matrix) {
+    char *block = allocate(1 + matrix_bytes(matrix), 1);
+    char *weights = memcpy(block + 1, matrix->weights, weight_bytes(matrix));
+    void *scales = NULL;
+    if (matrix->scales) {
+        scales = memcpy(weights + weight_bytes(matrix), matrix->scales, scale_bytes(matrix));
+    }
+    CHECK_OK(WRITERS[writer].call(matrix->tensor, weights, scales));
+    explicit_bzero(weights, matrix_bytes(matrix));
+    free(block);
+}
+
+static void every_format(void) {
+    static const int ROWS[] = {1, 40};
+    for (int f = 0; f < FORMAT_COUNT; f++) {
+        /* Its neighbours in memory must stay as they are. */
+        Workload workload = random_workload(mixed_expert(f, f, f, COLUMNS, OUTPUTS, f % 2));
+        Counters before = read_counters(ALL_DEVICES);
+        for (int w = 0; w < COUNT_OF(WRITERS); w++) {
+            describe_case("%s", WRITERS[w].name);
+            Matrix *matrix = &workload.layer.matrices[w ? DOWN : UP];
+            size_t vram = coli_cuda_tensor_vram(matrix->tensor);
+            redraw(matrix);
+            write_matrix(w, matrix);
+            refresh_workload(&workload);
+            check_entries(&workload, ROWS[w], f);
+            CHECK(coli_cuda_tensor_vram(matrix->tensor) == vram);
+            check_tensor_stats(ALL_DEVICES, before.tensors, before.bytes);
+        }
+        free_workload(&workload);
+    }
+}
+
+static void attention_follows(void) {
+    Attention problem = random_attention(Q4_G64, (Shape){3, 4, 16, 8, 16, 128, 40});
+    check_attention(&problem);
+    for (int w = 0; w < COUNT_OF(WRITERS); w++) {
+        Matrix *matrix = w ? &problem.o_proj : &problem.kv_b;
+        redraw(matrix);
+        write_matrix(w, matrix);
+        check_attention(&problem);
+    }
+    free_attention(&problem);
+}
+
+static void queued_work_keeps_the_old_weights(void) {
+    enum { S = 70, SIDE = 1024 };
+    Layer layer = random_layer(PRODUCT, Q4, SIDE, SIDE);
+    float *x = random_floats(S * SIDE);
+    Placed input = place_input(0, x, S * SIDE);
+    for (int w = 0; w < COUNT_OF(WRITERS); w++) {
+        describe_case("%s", WRITERS[w].name);
+        double *want = reference_layer(&layer, x, S);
+        Placed output = place_output(0, S * SIDE);
+        redraw(layer.matrices);
+        CHECK_OK(ENTRIES[PIPE_GEMM].call(&layer, output.pointer, input.pointer, S));
+        write_matrix(w, layer.matrices);
+        check_placed(output, want, S);
+        free(want);
+    }
+    release(input);
+    free(x);
+    free_layer(&layer);
+}
+
+static void refusals_keep_the_old_weights(void) {
+    Workload workload = random_workload(random_layer(PRODUCT, Q4, COLUMNS, OUTPUTS));
+    ColiCudaTensor *tensor = workload.layer.matrices[GATE].tensor;
+    Matrix other = resident_matrix(Q4, COLUMNS, OUTPUTS, 0);
+    coli_cuda_tensor_free(other.tensor);
+    for (int w = 0; w < COUNT_OF(WRITERS); w++) {
+        describe_case("%s", WRITERS[w].name);
+        CHECK_REFUSED(WRITERS[w].call(NULL, other.weights, other.scales), "tensor is NULL");
+        CHECK_REFUSED(WRITERS[w].call(other.tensor, other.weights, other.scales), "stale");
+        CHECK_REFUSED(WRITERS[w].call(tensor, NULL, other.scales), "weights is NULL");
+        CHECK_REFUSED(WRITERS[w].call(tensor, other.weights, NULL), "scales is NULL");
+        check_entry(&ENTRIES[MATMUL], &workload, 1);
+    }
+    free_matrix(&other);
+    free_workload(&workload);
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {SECTION(every_format), SECTION(attention_follows),
+                                       SECTION(queued_work_keeps_the_old_weights),
+                                       SECTION(refusals_keep_the_old_weights)};
+    start_session(2);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}
