@@ -7,17 +7,12 @@
 
 constexpr int kPieceBytes = 16;
 
-// Copies a piece if it is `wanted`, without a branch.
-DEVICE void copy_piece_if(bool wanted, void* target, const void* source) {
-    asm volatile(
-        "{\n"
-        ".reg .pred wanted;\n"
-        "setp.ne.u32 wanted, %2, 0;\n"
-        "@wanted cp.async.cg.shared.global [%0], [%1], 16;\n"
-        "}"
-        :
-        : "r"(shared_address(target)), "l"(source), "r"(uint32_t{wanted})
-        : "memory");
+// Copies a piece if it is `present`, and otherwise writes zeros and reads nothing.
+DEVICE void copy_piece_or_zeros(bool present, void* target, const void* source) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared_address(target)), "l"(source), "r"(present ? kPieceBytes : 0)
+                 : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -187,6 +187,12 @@ struct CachePolicy {
     }
 };
 
+constexpr uint32_t kLineBytes = 128;
+
+DEVICE void prefetch_line(const void* line) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
 // Asks L2 for `bytes` (a multiple of 16) without holding registers. Called by a whole warp.
 DEVICE void prefetch_to_l2(const uint8_t* start, uint32_t bytes, CachePolicy policy) {
 #if __CUDA_ARCH__ >= 900
@@ -196,9 +202,8 @@ DEVICE void prefetch_to_l2(const uint8_t* start, uint32_t bytes, CachePolicy pol
                      : "l"(start), "r"(bytes), "l"(policy.bits));
     }
 #else
-    constexpr uint32_t kLineBytes = 128;
     for (uint32_t offset = lane_id() * kLineBytes; offset < bytes; offset += kLanes * kLineBytes) {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset));
+        prefetch_line(start + offset);
     }
 #endif
 }

@@ -47,6 +47,11 @@ struct IntegerFormat {
     static constexpr bool kHalves = false;
     // Planes in a stage of prepared activations.
     static constexpr int kPlanes = MAX_LIMBS;
+    // Whether unpacking a tile takes about as long as reading it.
+    static constexpr bool kSlowToUnpack = false;
+
+    // The log2 of the columns that share a stored scale.
+    static DEVICE uint32_t group_shift(const Layout& layout) { return layout.group_shift; }
 
     // Called by the whole block, before it unpacks.
     static DEVICE void load_tables(const DeviceTables*) {}
@@ -77,10 +82,20 @@ using Q4Group32 = IntegerFormat<4, 1>;
 // Flipping these turns signed bytes into offset ones, whose sums carry into no neighbour.
 constexpr uint32_t kByteSigns = 0x80808080u;
 
+// Picks four of eight bytes by the low nibbles of `indices`. Unlike in `__byte_perm`, an index with
+// its top bit set gives the sign of that byte, spread over all eight bits.
+DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t indices) {
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(indices));
+    return bytes;
+}
+
 // Four-bit floats, doubled so that they are integers. Fragment f is the four nibbles of half f % 2
-// of word f / 2, which is how `prmt` takes its indices.
+// of word f / 2, which is how `permute_bytes` takes its indices.
 struct Mxfp4 : IntegerFormat<4, 1> {
     using Scale = uint8_t;
+
+    static constexpr bool kSlowToUnpack = true;
 
     static DEVICE uint32_t fragment(uint32_t nibbles) {
         constexpr uint32_t kNibbleSigns = 0x8888;
@@ -102,14 +117,11 @@ struct Mxfp4 : IntegerFormat<4, 1> {
     }
 
   private:
-    // The magnitudes of four nibbles. An index with its top bit set makes `prmt` spread the sign of
-    // the entry, which gives zero.
+    // The magnitudes of four nibbles, and zeros for those whose sign is set.
     static DEVICE uint32_t if_positive(uint32_t nibbles) {
         constexpr uint32_t kSmall = 0x03020100;
         constexpr uint32_t kLarge = 0x0c080604;
-        uint32_t bytes;
-        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(kSmall), "r"(kLarge), "r"(nibbles));
-        return bytes;
+        return permute_bytes(kSmall, kLarge, nibbles);
     }
 };
 
@@ -120,12 +132,19 @@ struct Mxfp4 : IntegerFormat<4, 1> {
 // Two neighbouring lanes share runs of eight signs with even parity, so the odd lane's top byte is
 // free. In a quad's lane 1 it holds the first row's two four-bit scales, and in lane 3 the
 // second's.
-struct E8 : IntegerFormat<3, 1> {
+//
+// The grid lies in shared memory `Copies` times, side by side. With a copy for each lane, lookups
+// never meet in a bank. That pays where every lookup serves only a token or two.
+template <int Copies>
+struct E8With : IntegerFormat<3, 1> {
     using Scale = uint16_t;
 
     static constexpr int kSignWord = 2;
     static constexpr int kScaleShift = 24;
     static constexpr int kGridEntries = 256;
+    static constexpr bool kSlowToUnpack = true;
+
+    static DEVICE uint32_t group_shift(const Layout&) { return 8; }
 
     // The signs of an odd lane, given its word and its neighbour's.
     static DEVICE uint32_t odd_lane_signs(uint32_t odd, uint32_t even) {
@@ -138,11 +157,22 @@ struct E8 : IntegerFormat<3, 1> {
 
     static DEVICE void load_tables(const DeviceTables* tables) {
         for (uint32_t entry = threadIdx.x; entry < kGridEntries; entry += blockDim.x) {
-            grid()[entry] = __ldg(tables->e8_grid + entry) | kByteSigns;
+            const uint32_t bytes = __ldg(tables->e8_grid + entry) | kByteSigns;
+            if constexpr (Copies == 1) {
+                grid()[entry] = bytes;
+            } else {
+                // Neighbouring threads start at different copies, and so in different banks.
+#pragma unroll
+                for (uint32_t quad = 0; quad < Copies / 4; ++quad) {
+                    as<uint4>(grid() + entry * Copies)[(quad + entry) % (Copies / 4)] = {
+                        bytes, bytes, bytes, bytes};
+                }
+            }
         }
         __syncthreads();
     }
 
+    // Half of these steps are multiplications, which leaves the logic unit to the other half.
     static DEVICE Fragments unpack(const Codes<3>& codes) {
         const uint32_t word = codes.words[kSignWord];
         const uint32_t neighbour = __shfl_xor_sync(kAllLanes, word, 1);
@@ -150,11 +180,11 @@ struct E8 : IntegerFormat<3, 1> {
         Fragments fragments;
 #pragma unroll
         for (int f = 0; f < kTileFragments; ++f) {
-            const uint32_t offset_bytes = grid()[codes.words[f / 4] >> (f % 4 * 8) & 0xffu];
-            const uint32_t negative = signs >> f & 0x01010101u;
-            // -v is ~(v - 1).
-            fragments.step[f / 4][f % 4] =
-                (offset_bytes - negative) ^ (negative * 0xffu) ^ kByteSigns;
+            const uint32_t offset_bytes = look_up(codes.words[f / 4], f % 4);
+            const uint32_t negative = permute_bytes(signs << (7 - f), 0, kSpreadSigns);
+            // -v is ~(v - 1), and this product is -1 in each byte that `negative` fills.
+            const uint32_t lowered = offset_bytes + negative * 0x01010101u;
+            fragments.step[f / 4][f % 4] = lowered ^ negative ^ kByteSigns;
         }
         return fragments;
     }
@@ -173,91 +203,33 @@ struct E8 : IntegerFormat<3, 1> {
     }
 
   private:
+    // For `permute_bytes`: each byte's sign, spread over it.
+    static constexpr uint32_t kSpreadSigns = 0xba98;
+
+    // The entry that one byte of `indices` names. A dot product makes its address in one step.
+    static DEVICE uint32_t look_up(uint32_t indices, int byte) {
+        constexpr uint32_t kStride = Copies * sizeof(uint32_t);
+        const uint32_t copy = lane_id() % Copies * sizeof(uint32_t);
+#if __CUDA_ARCH__ >= 610
+        const uint32_t offset = __dp4a(indices, kStride << (8 * byte), copy);
+#else
+        const uint32_t offset = (indices >> (8 * byte) & 0xffu) * kStride + copy;
+#endif
+        return *as<uint32_t>(as<uint8_t>(grid()) + offset);
+    }
+
     static DEVICE uint32_t* grid() {
-        __shared__ uint32_t entries[kGridEntries];
+        __shared__ __align__(16) uint32_t entries[kGridEntries * Copies];
         return entries;
     }
 };
+
+using E8 = E8With<1>;
 
 // E4M3 bytes, which half_mma.cuh widens to halves.
 struct Fp8 : IntegerFormat<8, 2> {
     static constexpr bool kHalves = true;
     static constexpr int kPlanes = HALF_PLANES;
-};
 
-// A lane's codes of one tile, and the grouped scales of `Rows` of its rows.
-template <class Format, int Rows>
-struct Tile {
-    static constexpr int kScaledRows = Format::kHalves ? 1 : Rows;
-    using Scales = PackedScales<typename Format::Scale, kScaledRows>;
-    // For each run of columns, and each row.
-    struct Factors {
-        float of[Format::kTileScales][Rows];
-    };
-
-    Codes<Format::kBits> codes;
-    Scales scales[Format::kTileScales];
-
-    // `first_row` is 1 if the lane keeps only the second of its two rows. For a whole warp.
-    DEVICE Factors factors(uint32_t first_row = 0) const {
-        Factors factors;
-#pragma unroll
-        for (int row = 0; Format::kGrouped && row < Rows; ++row) {
-            const uint32_t inner = Format::inner_scales(codes, first_row + row);
-#pragma unroll
-            for (int part = 0; part < Format::kTileScales; ++part) {
-                factors.of[part][row] =
-                    Format::scale(scales[part].bits(row % kScaledRows), inner, part);
-            }
-        }
-        return factors;
-    }
-};
-
-// Loads the tiles of one row tile from global memory straight into registers.
-template <class Format, int Rows>
-class TileSource {
-    using Scale = typename Format::Scale;
-    using Loaded = Tile<Format, Rows>;
-    static constexpr int kGroupStride = Format::kHalves ? 1 : TILE_ROWS;
-
-  public:
-    TileSource() = default;
-
-    // `row` is the first of the lane's `Rows` within the tile.
-    DEVICE TileSource(const Layout& layout, const uint8_t* weights, uint32_t row_tile, uint32_t row)
-        : codes_(row_tile_codes(layout, weights, row_tile)) {
-        if constexpr (Format::kHalves) {
-            scales_ = fp8_scales(layout, weights, row_tile);
-        } else {
-            scales_ = row_tile_scales<Scale>(layout, weights, row_tile) + row;
-        }
-    }
-
-    DEVICE const uint8_t* address(uint32_t tile) const {
-        return codes_ + uint64_t{tile} * Format::kTileBytes;
-    }
-
-    // A tile that is not `present` has zeros for its codes and its scales.
-    DEVICE Loaded load(const Layout& layout, uint32_t tile, bool present,
-                       CachePolicy policy) const {
-        Loaded loaded = {};
-        if (present) {
-            loaded.codes = loaded.codes.from_global(address(tile), policy);
-        }
-#pragma unroll
-        for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {
-            const uint32_t col = tile * TILE_COLS + part * kStepCols;
-            const uint32_t group = min(col >> layout.group_shift, layout.groups - 1);
-            if (present) {
-                loaded.scales[part] = Loaded::Scales::read(scales_ + uint64_t{group} * kGroupStride,
-                                                           [](auto* at) { return __ldg(at); });
-            }
-        }
-        return loaded;
-    }
-
-  private:
-    const uint8_t* codes_;
-    const Scale* scales_;
+    static DEVICE uint32_t group_shift(const Layout&) { return 7; }
 };

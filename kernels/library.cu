@@ -33,8 +33,9 @@ constexpr int kDenseRowThreads = DENSE_ROW_WARPS * kLanes;
     DEFINE(e8, E8)              \
     DEFINE(mxfp4, Mxfp4)
 
-#define STREAM_KERNEL(name, ...) \
-    KERNEL(name, ProductParams, kStreamThreads, STREAM_BLOCKS, stream_product<__VA_ARGS__>)
+#define STREAM_KERNEL(name, Format, ...)                               \
+    KERNEL(name, ProductParams, kStreamThreads, kStreamBlocks<Format>, \
+           stream_product<Streamed<Format>, __VA_ARGS__>)
 
 KERNEL(repack_code_rows, RepackParams, FLAT_THREADS, 1, repack<repack_codes>)
 KERNEL(repack_e8_rows, RepackParams, FLAT_THREADS, 1, repack<repack_e8>)
@@ -87,9 +88,8 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 #include "half_mma.cuh"
 #include "mma_product.cuh"
 
-#define MMA_KERNEL(name, ...)                                        \
-    KERNEL(name, ProductParams, (MmaProduct<__VA_ARGS__>::kThreads), \
-           (MmaProduct<__VA_ARGS__>::kBlocks), MmaProduct<__VA_ARGS__>::run)
+#define MMA_KERNEL(name, ...) \
+    KERNEL(name, ProductParams, (MMA_WARPS * kLanes), MMA_BLOCKS, MmaProduct<__VA_ARGS__>::run)
 #define MMA_KERNELS(name, Format)                \
     MMA_KERNEL(mma3_##name, Format, 3, S8Engine) \
     MMA_KERNEL(mma2_##name, Format, 2, S8Engine)

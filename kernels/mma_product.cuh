@@ -1,15 +1,14 @@
 // The product for batches on `mma.sync` tensor cores, from sm_80 on.
 //
-// A block computes 256 rows by 32 tokens. Each of its eight warps takes two row tiles against all
+// A block computes 128 rows by 32 tokens. Each of its four warps takes two row tiles against all
 // four token groups, which is 96 sums a lane with three limbs. That shape reads each activation
-// fragment once for two MMAs and unpacks each weight once for twelve.
+// fragment once for two MMAs and unpacks each weight once for twelve. Two blocks share an SM, drift
+// apart, and fill each other's waits.
 //
 // No other warp needs a warp's weights, so they go from global memory straight into registers, a
-// round of two stages ahead. That leaves shared memory to the activations, whose ring then holds
-// several rounds within the 99 KiB of consumer cards, and the warps meet only once a round.
-//
-// Grouped formats alternate between MMAs and scaling, so they run as two blocks of 128 rows, which
-// drift apart and fill each other's gaps.
+// round of two stages ahead. That leaves shared memory, within the 99 KiB of consumer cards, to a
+// ring of activations, and the warps meet only once a round. A round is shorter than the way from
+// DRAM, so L2 is asked for the weights earlier still.
 #pragma once
 
 #include "async_copy.cuh"
@@ -28,34 +27,27 @@ DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
     return b;
 }
 
-template <class Format>
-struct MmaShape {
-    static constexpr int kBlocks = Format::kGrouped ? MMA_GROUPED_BLOCKS : 1;
-    static constexpr int kWarps = MMA_WARPS / kBlocks;
+// `Planes` is how many of the activations' planes it reads.
+template <class Format, int Planes, class Engine>
+struct MmaProduct {
+    static constexpr int kThreads = MMA_WARPS * kLanes;
     static constexpr int kWarpTiles = MMA_WARP_TILES;
+    static constexpr int kRowTiles = MMA_WARPS * kWarpTiles;
+    static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
     // Two stages of bytes would take too many registers.
     static constexpr int kRoundStages = Format::kBits == 8 ? 1 : 2;
-};
-
-// `Planes` is how many of the activations' planes it reads.
-template <class Format, int Planes, class Engine, class Shape = MmaShape<Format>>
-struct MmaProduct {
-    static constexpr int kBlocks = Shape::kBlocks;
-    static constexpr int kThreads = Shape::kWarps * kLanes;
-    static constexpr int kWarpTiles = Shape::kWarpTiles;
-    static constexpr int kRowTiles = Shape::kWarps * kWarpTiles;
-    static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
-    static constexpr int kRoundStages = Shape::kRoundStages;
     static constexpr int kRoundTiles = kRoundStages * kStageTiles;
+    // How far ahead of its loads a warp asks L2 for weights.
+    static constexpr int kPrefetchRounds = 4 / kRoundStages;
     // In shared memory, a round is [stage][token group][plane].
     static constexpr int kGroupBytes = Planes * kLimbPlaneBytes;
     static constexpr int kStageBytes = kGroups * kGroupBytes;
     static constexpr int kRoundBytes = kRoundStages * kStageBytes;
-    static constexpr int kRounds = MMA_SHARED_BYTES / kBlocks / kRoundBytes;
+    static constexpr int kRounds = MMA_SHARED_BYTES / kRoundBytes;
     static_assert(kRounds >= 2, "one round must load while another is read");
 
     // Requests the block's activations round after round, without a branch. What lies past the last
-    // stage or token group is not copied: stale bytes there are skipped, or feed no stored token.
+    // stage or token group is zeros.
     class Feed {
         static constexpr int kGroupThreads = kThreads / kGroups;
         static constexpr int kSourceStride = Format::kPlanes * kLimbPlaneBytes;
@@ -79,8 +71,8 @@ struct MmaProduct {
                 uint8_t* target = target_ + slot * kRoundBytes + stage * kStageBytes;
 #pragma unroll
                 for (int done = 0; done < kGroupBytes; done += kGroupThreads * kPieceBytes) {
-                    copy_piece_if(stage < stages_left_, target + done,
-                                  source_ + stage * kSourceStride + done);
+                    copy_piece_or_zeros(stage < stages_left_, target + done,
+                                        source_ + stage * kSourceStride + done);
                 }
             }
             source_ += kRoundStages * kSourceStride;
@@ -99,41 +91,58 @@ struct MmaProduct {
     class Weights {
       public:
         DEVICE Weights(const ProductParams& p, const Work& work, uint32_t warp)
-            : layout_(p.layout),
-              policy_(p.read_once),
-              end_(min(work.end_stage(p) * kStageTiles, p.layout.col_tiles)) {
+            : policy_(p.read_once) {
+            const uint32_t first = work.first_stage(p) * kStageTiles;
+            const uint32_t end = min(work.end_stage(p) * kStageTiles, p.layout.col_tiles);
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
                 // A row tile past the last repeats it, and is not stored.
                 const uint32_t row_tile = work.row_block * kRowTiles + warp * kWarpTiles + i;
-                sources_[i] = {p.layout, work.weights, min(row_tile, row_tiles(p.layout) - 1),
-                               2 * quad_id()};
+                sources_[i] = {p.layout,      work.weights, min(row_tile, row_tiles(p.layout) - 1),
+                               2 * quad_id(), first,        end};
             }
 #pragma unroll
             for (int place = 0; place < kRoundTiles; ++place) {
-                load(place, work.first_stage(p) * kStageTiles + place);
+                load(place);
             }
+            for (int round = 1; round <= kPrefetchRounds; ++round) {
+                prefetch(round);
+            }
+            next_round();
         }
 
-        DEVICE void load(int place, uint32_t tile) {
+        DEVICE void load(int place) {
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
-                tiles[place][i] = sources_[i].load(layout_, tile, tile < end_, policy_);
+                sources_[i].load(tiles[place][i], place, policy_);
             }
         }
 
-        Tile<Format, 2> tiles[kRoundTiles][kWarpTiles];
+        DEVICE void prefetch(int round) {
+#pragma unroll
+            for (int i = 0; i < kWarpTiles; ++i) {
+                sources_[i].template prefetch<kRoundTiles>(round * kRoundTiles);
+            }
+        }
+
+        DEVICE void next_round() {
+#pragma unroll
+            for (int i = 0; i < kWarpTiles; ++i) {
+                sources_[i].advance(kRoundTiles);
+            }
+            prefetch(kPrefetchRounds);
+        }
+
+        Tile<Format, 2> tiles[kRoundTiles][kWarpTiles] = {};
 
       private:
-        const Layout& layout_;
         const CachePolicy policy_;
-        const uint32_t end_;
         TileSource<Format, 2> sources_[kWarpTiles];
     };
 
-    // Multiplies the round's `place`th tile, which is number `tile` of the row.
+    // Multiplies the round's `place`th tile.
     template <int Groups>
-    static DEVICE void multiply(Weights& weights, int place, uint32_t tile, const uint8_t* round,
+    static DEVICE void multiply(Weights& weights, int place, const uint8_t* round,
                                 Accumulator<Format, Planes> (&sums)[kWarpTiles][Groups]) {
         decltype(Engine::template operands<Format>(weights.tiles[0][0].codes)) a[kWarpTiles];
         RowFactors<Format> factors[kWarpTiles];
@@ -142,7 +151,7 @@ struct MmaProduct {
             a[i] = Engine::template operands<Format>(weights.tiles[place][i].codes);
             factors[i] = weights.tiles[place][i].factors();
         }
-        weights.load(place, tile + kRoundTiles);
+        weights.load(place);
 #pragma unroll
         for (int group = 0; group < Groups; ++group) {
             const uint8_t* planes = round + place / kStageTiles * kStageBytes + group * kGroupBytes;
@@ -179,7 +188,7 @@ struct MmaProduct {
             __syncthreads();
 #pragma unroll
             for (int place = 0; place < kRoundTiles; ++place) {
-                // A stage past the end has zero weights and scales, so it adds nothing.
+                // A stage past the end has zeros for activations, so it adds nothing.
                 const uint32_t stage = first + place / kStageTiles;
                 if (Format::kGrouped && place % kStageTiles == 0 && stage == segment_end &&
                     stage < end) {
@@ -189,12 +198,12 @@ struct MmaProduct {
                         sums[i / Groups][i % Groups].next_segment();
                     }
                 }
-                multiply(weights, place, first * kStageTiles + place, shared + slot * kRoundBytes,
-                         sums);
+                multiply(weights, place, shared + slot * kRoundBytes, sums);
                 if (place == 0) {
                     feed.request_into(drained);
                 }
             }
+            weights.next_round();
             drained = slot;
             slot = slot + 1 == kRounds ? 0 : slot + 1;
         }
@@ -205,7 +214,6 @@ struct MmaProduct {
     }
 
     static DEVICE void run(const ProductParams& p) {
-        static_assert(!Format::kHalves || kRoundStages == 1, "a stale stage could read as NaN");
         extern __shared__ __align__(128) uint8_t mma_shared[];
         let_next_kernel_start();
         Format::load_tables(p.tables);

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "activations.cuh"
-#include "formats.cuh"
+#include "tile_source.cuh"
 
 // One block's share of a launch. Token blocks vary fastest, so that blocks which run at the same
 // time read the same weights and meet in L2.

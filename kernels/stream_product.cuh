@@ -14,6 +14,8 @@
 // the previous kernel finishes.
 #pragma once
 
+#include <type_traits>
+
 #include "integer_mma.cuh"
 #include "product.cuh"
 
@@ -36,73 +38,96 @@ struct RowSums {
     }
 };
 
+// The variant of a format for this kernel.
+template <class Format>
+using Streamed = std::conditional_t<std::is_same_v<Format, E8>, E8With<kLanes>, Format>;
+
+// Blocks on an SM. Formats that are slow to unpack keep a second round of loads in registers.
+template <class Format>
+constexpr int kStreamBlocks = Format::kSlowToUnpack ? STREAM_BLOCKS - 1 : STREAM_BLOCKS;
+
 template <class Format, int Pairs, class Engine>
 class SegmentStream {
     // The tiles that a warp loads together. More would cost registers, and so resident warps.
     static constexpr int kTiles = Format::kBits == 2 && Pairs == 1 ? 8 : 4;
     static constexpr int kStageBytes = Format::kPlanes * kLimbPlaneBytes;
-    static_assert(kTiles <= READ_AHEAD_STAGES * kStageTiles);
+    // Whether activations too are loaded a round ahead, since too few warps would hide their wait.
+    static constexpr bool kHoldsLimbs = Format::kSlowToUnpack && Pairs == 1;
+    static_assert((kHoldsLimbs ? 2 : 1) * kTiles <= READ_AHEAD_STAGES * kStageTiles);
     // Exact sums move to 64 bits this often, which lets a row have any length.
     static constexpr uint32_t kFlushTiles = 1024;
     using Factors = typename Tile<Format, 1>::Factors;
 
   public:
-    DEVICE SegmentStream(const ProductParams& p, const Work& work, uint32_t row_tile, uint32_t end)
+    DEVICE SegmentStream(const ProductParams& p, const Work& work, uint32_t row_tile,
+                         uint32_t first, uint32_t end)
         : p_(p),
           work_(work),
-          source_(p.layout, work.weights, row_tile, lane_row()),
-          policy_(p.read_once),
-          end_(end) {}
-
-    // Adds the tiles from `first` on to a lane's partial sums, one for each pair.
-    DEVICE void run(uint32_t first, uint64_t* partials) {
-        load_weights(first);
-        if (first + kTiles < end_) {
-            const uint32_t remaining = (end_ - first - kTiles) * Format::kTileBytes;
-            prefetch_to_l2(source_.address(first + kTiles), min(remaining, p_.prefetch_bytes),
-                           policy_);
-        }
+          source_(p.layout, work.weights, row_tile, lane_row(), first, end),
+          policy_(p.read_once) {
 #pragma unroll
         for (int pair = 0; pair < Pairs; ++pair) {
-            lines_[pair] = p_.activations + line_offset(pair, first / kStageTiles);
+            lines_[pair] = p.activations + line_offset(pair, first / kStageTiles);
+        }
+    }
+
+    // Adds the segment to a lane's partial sums, one for each pair.
+    DEVICE void run(uint64_t* partials) {
+        load_weights();
+        if (source_.left() > kTiles) {
+            const uint32_t remaining = (source_.left() - kTiles) * Format::kTileBytes;
+            prefetch_to_l2(source_.address(kTiles), min(remaining, p_.prefetch_bytes), policy_);
         }
         await_earlier_kernels();
-        for (uint32_t tile = first;;) {
-            multiply(tile);
-            tile += kTiles;
-            if (tile >= end_ || (!Format::kGrouped && (tile - first) % kFlushTiles == 0)) {
+#pragma unroll
+        for (int i = 0; kHoldsLimbs && i < kTiles; ++i) {
+            limbs_[i] = *as<uint4>(line(0, i));
+        }
+        for (uint32_t done = kTiles;; done += kTiles) {
+            multiply();
+            source_.advance(kTiles);
+            if (source_.left() <= 0 || (!Format::kGrouped && done % kFlushTiles == 0)) {
                 flush(partials);
             }
-            if (tile >= end_) {
+            if (source_.left() <= 0) {
                 return;
             }
-            load_weights(tile);
+            if (!Format::kSlowToUnpack) {
+                load_weights();
+            }
         }
     }
 
   private:
-    // Tiles past the segment's end are zeros.
-    DEVICE void load_weights(uint32_t first) {
+    // Tiles past the segment's end are zeros, or have zeros for their scales.
+    DEVICE void load_weights() {
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
-            tiles_[i] = source_.load(p_.layout, first + i, first + i < end_, policy_);
+            tiles_[i].codes = {};
+            source_.load(tiles_[i], i, policy_);
         }
     }
 
     // Loads have no conditions, so that they can all be issued together. Those past the segment's
     // end stay within scratch and meet zero weights.
-    DEVICE void multiply(uint32_t first) {
+    DEVICE void multiply() {
 #pragma unroll
         for (int i = 0; i < kTiles; ++i) {
             const auto a = Engine::template operands<Format>(tiles_[i].codes);
             const Factors factors = tiles_[i].factors(holds_top());
-            const int offset = i / kStageTiles * kStageBytes + i % kStageTiles * TILE_COLS;
+            if (Format::kSlowToUnpack) {
+                // The next loads start at once, so that they overlap the unpacking of the rest.
+                source_.load(tiles_[i], kTiles + i, policy_);
+            }
 #pragma unroll
             for (int pair = 0; pair < Pairs; ++pair) {
                 if constexpr (Format::kHalves) {
-                    add_halves(pair, a, lines_[pair] + offset, factors, first + i < end_);
+                    add_halves(pair, a, line(pair, i), factors, i < source_.left());
+                } else if constexpr (kHoldsLimbs) {
+                    add_limbs(pair, a, limbs_[i], factors);
+                    limbs_[i] = *as<uint4>(line(pair, kTiles + i));
                 } else {
-                    add_limbs(pair, a, *as<uint4>(lines_[pair] + offset), factors);
+                    add_limbs(pair, a, *as<uint4>(line(pair, i)), factors);
                 }
             }
         }
@@ -110,6 +135,11 @@ class SegmentStream {
         for (int pair = 0; pair < Pairs; ++pair) {
             lines_[pair] += kTiles / kStageTiles * kStageBytes;
         }
+    }
+
+    // The lane's fragments for the tile that lies `ahead`.
+    DEVICE const uint8_t* line(int pair, int ahead) const {
+        return lines_[pair] + ahead / kStageTiles * kStageBytes + ahead % kStageTiles * TILE_COLS;
     }
 
     // Where the lane's fragments start in a stage. A missing token repeats the last one.
@@ -167,11 +197,11 @@ class SegmentStream {
 
     const ProductParams& p_;
     const Work& work_;
-    const TileSource<Format, 1> source_;
+    TileSource<Format, 1> source_;
     const CachePolicy policy_;
-    const uint32_t end_;
 
     const uint8_t* lines_[Pairs];
+    uint4 limbs_[kTiles];
     Tile<Format, 1> tiles_[kTiles];
     int exact_[Pairs][4] = {};
     float scaled_[Pairs] = {};
@@ -181,7 +211,6 @@ template <class Format, int Tokens, class Engine>
 DEVICE void stream_product(const ProductParams& p) {
     constexpr int kPairs = Tokens / 2;
     __shared__ uint64_t partials[STREAM_WARPS][kLanes][kPairs];
-    let_next_kernel_start();
     Format::load_tables(p.tables);
     const Work work(p, blockIdx.x, Tokens, 1);
     const uint32_t warp = warp_id();
@@ -201,8 +230,10 @@ DEVICE void stream_product(const ProductParams& p) {
         mine[pair] = 0;
     }
     if (row_tile < row_tiles(p.layout) && first < end) {
-        SegmentStream<Format, kPairs, Engine>(p, work, row_tile, end).run(first, mine);
+        SegmentStream<Format, kPairs, Engine>(p, work, row_tile, first, end).run(mine);
     }
+    // Any earlier, and the blocks of the next product would pile up on the SMs that have room.
+    let_next_kernel_start();
     float peaks[kPairs];
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {

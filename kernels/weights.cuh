@@ -64,31 +64,32 @@ template <int Bits>
 struct Codes {
     uint32_t words[Bits];
 
-    // `load` reads a word, a uint2 or a uint4.
+    // The bytes from a tile's start to a lane's first word.
+    static DEVICE uint32_t lane_offset() {
+        return lane_id() * (Bits < 4 ? sizeof(uint2) : sizeof(uint4));
+    }
+
+    // `mine` is a tile plus `lane_offset`, and `load` reads a word, a uint2 or a uint4.
     template <class Load>
-    static DEVICE Codes read(const uint8_t* tile, Load load) {
+    static DEVICE Codes read(const uint8_t* mine, Load load) {
         if constexpr (Bits == 2) {
-            const uint2 v = load(as<uint2>(tile) + lane_id());
+            const uint2 v = load(as<uint2>(mine));
             return {{v.x, v.y}};
         } else if constexpr (Bits == 3) {
-            const uint2 v = load(as<uint2>(tile) + lane_id());
-            return {{v.x, v.y, load(as<uint32_t>(tile) + 2 * kLanes + lane_id())}};
+            const uint2 v = load(as<uint2>(mine));
+            return {{v.x, v.y, load(as<uint32_t>(mine) - lane_id() + 2 * kLanes)}};
         } else if constexpr (Bits == 4) {
-            const uint4 v = load(as<uint4>(tile) + lane_id());
+            const uint4 v = load(as<uint4>(mine));
             return {{v.x, v.y, v.z, v.w}};
         } else {
-            const uint4 v = load(as<uint4>(tile) + lane_id());
-            const uint4 w = load(as<uint4>(tile) + kLanes + lane_id());
+            const uint4 v = load(as<uint4>(mine));
+            const uint4 w = load(as<uint4>(mine) + kLanes);
             return {{v.x, v.y, v.z, v.w, w.x, w.y, w.z, w.w}};
         }
     }
 
-    static DEVICE Codes from_global(const uint8_t* tile, CachePolicy policy) {
-        return read(tile, [=](auto* source) { return load_past_l1(source, policy); });
-    }
-
     static DEVICE Codes from_shared(const uint8_t* tile) {
-        return read(tile, [](auto* source) { return *source; });
+        return read(tile + lane_offset(), [](auto* source) { return *source; });
     }
 };
 

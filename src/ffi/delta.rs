@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::args::{Place, copied_floats, host_floats, map_rows, positive};
+use super::args::{Place, copied_floats, host_floats, positive};
 use super::guard::{compute, status, value_or};
 use super::handles::{DELTA_LAYERS, TENSORS};
 use super::{ColiCudaDn, ColiCudaTensor, state};
@@ -128,8 +128,8 @@ pub unsafe extern "C" fn coli_cuda_dn_step(
         let DeltaShape { value_heads, hidden, .. } = layer.shape();
         let decay = copied_floats("egh", egh, value_heads)?;
         let rate = copied_floats("beta", beta, value_heads)?;
-        map_rows(Place::Host, (x, out), 1, (hidden, hidden), |x, y| {
-            layer.step(projections, x, y, &decay, &rate)
-        })
+        let x = Place::Host.array("x", x, [1, hidden])?;
+        let out = Place::Host.array("out", out, [1, hidden])?;
+        out.fill(&[x], |out| layer.step(projections, x.input()?, out, &decay, &rate))
     })
 }

@@ -182,7 +182,8 @@ pub unsafe extern "C" fn coli_cuda_pipe_add(
 
 /// `x[rows_dev[k]] += partial[k]` for `nrows` rows of `D` floats, whose targets are distinct. Queued.
 ///
-/// A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped.
+/// A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped. The
+/// host never sees the targets, so it cannot check that they are clear of the other two arrays.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn coli_cuda_pipe_rows_add(
     device: c_int,

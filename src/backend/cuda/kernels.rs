@@ -138,7 +138,7 @@ impl Kernel {
     /// Blocks of a tiled product kernel that share an SM.
     pub fn tiled_blocks(self) -> u32 {
         match self {
-            Self::Mma(codes, _) if codes.is_grouped() => MMA_GROUPED_BLOCKS,
+            Self::Mma(..) | Self::MmaS4 => MMA_BLOCKS,
             _ => 1,
         }
     }
@@ -146,7 +146,7 @@ impl Kernel {
     fn threads(self) -> u32 {
         match self {
             Self::Portable(..) | Self::Stream(..) => STREAM_WARPS * WARP_THREADS,
-            Self::Mma(..) => MMA_WARPS / self.tiled_blocks() * WARP_THREADS,
+            Self::Mma(..) => MMA_WARPS * WARP_THREADS,
             Self::Wgmma(..) => WGMMA_THREADS,
             _ => self.listed().1,
         }
@@ -155,7 +155,7 @@ impl Kernel {
     /// Dynamic shared memory for each block.
     fn shared_bytes(self) -> u32 {
         match self {
-            Self::Mma(..) | Self::MmaS4 => MMA_SHARED_BYTES / self.tiled_blocks(),
+            Self::Mma(..) | Self::MmaS4 => MMA_SHARED_BYTES,
             Self::Wgmma(..) => WGMMA_SHARED_BYTES,
             Self::Attend(_) => ATTEND_SHARED_BYTES,
             _ => 0,

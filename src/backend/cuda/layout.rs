@@ -29,10 +29,6 @@ pub(super) enum Codes {
 impl Codes {
     pub const INTEGER: [Self; 7] =
         [Self::Q8, Self::Q4, Self::Q2, Self::Q4Group64, Self::Q4Group32, Self::E8, Self::Mxfp4];
-
-    pub fn is_grouped(self) -> bool {
-        !matches!(self, Self::Q8 | Self::Q4 | Self::Q2)
-    }
 }
 
 impl fmt::Display for Codes {
@@ -62,9 +58,13 @@ impl Layout {
             _ if group_cols.is_power_of_two() => group_cols.ilog2(),
             _ => 0,
         };
-        // A stage must not repeat the last MXFP4 scale, which may be infinite, over its padding.
-        let scaled_cols =
-            if coding == Coding::Mxfp4 { cols.next_multiple_of(STAGE_COLS) } else { cols };
+        let scaled_cols = match coding {
+            // A stage must not repeat the last scale, which may be infinite, over its padding.
+            Coding::Mxfp4 => cols.next_multiple_of(STAGE_COLS),
+            // Kernels load the scales of both steps of a tile.
+            _ if group_shift == STEP_COLS.ilog2() => cols.next_multiple_of(TILE_COLS),
+            _ => cols,
+        };
         let mut layout = Self {
             scales_offset: 0,
             rows,

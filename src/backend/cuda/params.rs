@@ -32,13 +32,13 @@ pub const STREAM_BLOCKS: u32 = 4;
 /// The streaming kernel may read this many stages of a token group past the last activations.
 pub const READ_AHEAD_STAGES: u32 = 4;
 
-/// Warps, and shared memory, for each SM. Grouped formats divide them between two blocks.
-pub const MMA_WARPS: u32 = 8;
-pub const MMA_GROUPED_BLOCKS: u32 = 2;
+pub const MMA_WARPS: u32 = 4;
+/// Blocks that share an SM.
+pub const MMA_BLOCKS: u32 = 2;
 pub const MMA_WARP_TILES: u32 = 2;
 pub const MMA_BLOCK_TOKENS: u32 = 32;
-/// Within the 99 KiB of consumer cards.
-pub const MMA_SHARED_BYTES: u32 = 96 * 1024;
+/// For each block. Together they keep within the 99 KiB of consumer cards.
+pub const MMA_SHARED_BYTES: u32 = 48 * 1024;
 
 /// Warps that multiply, one row tile each. A further warpgroup feeds them.
 pub const WGMMA_WARPS: u32 = 12;
