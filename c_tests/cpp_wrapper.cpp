@@ -1,0 +1,282 @@
+// The C++ wrapper: what it owns, what it throws, and that each call reaches the right C function.
+#include <algorithm>
+#include <cmath>
+#include <optional>
+
+#include "coli_cuda.hpp"
+
+extern "C" {
+#include "support/support.h"
+}
+
+namespace cc = coli_cuda;
+using Floats = std::vector<float>;
+using Buffer = cc::Buffer<float>;
+
+static_assert(!std::is_copy_constructible_v<cc::Tensor> && !std::is_copy_assignable_v<cc::Tensor>);
+static_assert(!std::is_copy_constructible_v<Buffer> && !std::is_copy_assignable_v<Buffer>);
+static_assert(std::is_nothrow_move_constructible_v<cc::Tensor>);
+static_assert(std::is_nothrow_move_constructible_v<Buffer>);
+static_assert(!std::is_convertible_v<cc::DeviceFloats, cc::Span<float>>);
+static_assert(!std::is_convertible_v<Floats &, cc::DeviceFloats>);
+static_assert(!std::is_convertible_v<const Floats &, cc::Span<float>>);
+
+#define CHECK_THROWS(cause, ...) check_throws([&] { (void)(__VA_ARGS__); }, #__VA_ARGS__, cause)
+
+template <class Call> static void check_throws(Call call, const char *text, const char *cause) {
+    try {
+        call();
+        failed("%s did not throw", text);
+    } catch (const cc::Error &error) {
+        CHECK_THAT(strstr(error.what(), cause), "%s said \"%s\"", text, error.what());
+    }
+}
+
+static Floats noise(size_t count) {
+    Floats values(count);
+    fill_random(values.data(), count);
+    return values;
+}
+
+static void check_values(const Floats &got, const std::vector<double> &want) {
+    if (CHECK(got.size() == want.size())) {
+        check_close(got.data(), want.data(), 1, got.size(), PRODUCT_TOLERANCE);
+    }
+}
+
+static cc::Tensor tensor_of(const Matrix &matrix) {
+    cc::Spec spec{cc::Format(matrix.format->fmt), matrix.I, matrix.O, matrix.format->gs};
+    return {matrix.device,
+            spec,
+            {matrix.weights, weight_bytes(&matrix)},
+            {matrix.scales, matrix_bytes(&matrix) - weight_bytes(&matrix)}};
+}
+
+static cc::Tensor random_tensor(int in, int out) {
+    return {0, {cc::Format::f32, in, out}, noise(in * out)};
+}
+
+static void products_in_every_format() {
+    const int in = 133, out = 19, rows = 3;
+    for (int format = 0; format < FORMAT_COUNT; format++) {
+        describe_case("%s", FORMATS[format].name);
+        Matrix matrix = random_matrix(FormatId(format), in, out, 0);
+        cc::Tensor tensor = tensor_of(matrix);
+        Floats x = noise(rows * in), y(rows * out);
+        tensor.matmul(y, x);
+        std::vector<double> wide(x.begin(), x.end());
+        double *want = reference_product(&matrix, wide.data(), rows, 1);
+        check_close(y.data(), want, rows, out, PRODUCT_TOLERANCE);
+
+        Buffer y_dev(0, y.size());
+        tensor.matmul(y_dev, Buffer(0, x));
+        CHECK(y_dev.span().download() == y);
+        free(want);
+        free_matrix(&matrix);
+    }
+}
+
+static void tensors_own_their_weights() {
+    {
+        cc::Tensor first(0, {cc::Format::f32, 2, 1}, Floats{1, 2});
+        cc::Tensor second = std::move(first);
+        Floats x{3, 4}, y(1);
+        check_tensor_stats(0, 1, 8);
+        CHECK_THROWS("empty", first.matmul(y, x));
+        second.update(Floats{10, 100});
+        second.matmul(y, x);
+        CHECK(y[0] == 430);
+        second = random_tensor(3, 1);
+        check_tensor_stats(0, 1, 12);
+    }
+    check_tensor_stats(0, 0, 0);
+}
+
+static void buffers_own_their_memory() {
+    Buffer first(0, Floats{1, 2, 3, 4});
+    Buffer second = std::move(first);
+    CHECK(first.span().size() == 0);
+    second.span().subspan(1, 2).upload(Floats{7, 8});
+    CHECK(second.span().download() == (Floats{1, 7, 8, 4}));
+
+    Buffer far(1, 2);
+    far.span().copy_from(second.span().subspan(2, 2));
+    CHECK(far.span().download() == (Floats{8, 4}));
+
+    cc::DeviceFloats stale = second;
+    second = Buffer();
+    cc::sync(0);
+    CHECK_THROWS("pipe_download", stale.download());
+}
+
+static void mistakes_throw() {
+    cc::Tensor tensor = random_tensor(4, 2);
+    Floats two(2), four(4), five(5);
+    Buffer near(0, 2), far(1, 4);
+    CHECK_THROWS("not whole rows of 4", tensor.matmul(two, five));
+    CHECK_THROWS("y has length 4, not 2", tensor.matmul(four, four));
+    CHECK_THROWS("another device", tensor.matmul(near, far));
+    CHECK_THROWS("weights", tensor.update(four));
+    CHECK_THROWS("scales", cc::Tensor(0, {cc::Format::q8, 4, 2}, two));
+    CHECK_THROWS("group size", cc::Tensor(0, {cc::Format::q4_grouped, 8, 2}, two, two));
+    CHECK_THROWS("unknown", cc::Tensor(0, {cc::Format(99), 4, 2}, two));
+    CHECK_THROWS("positive", cc::Tensor(0, {cc::Format::f32, -1, -2}, two));
+    CHECK_THROWS("tensor_upload", cc::Tensor(9, {cc::Format::f32, 2, 1}, two));
+    CHECK_THROWS("out of range", near.span().subspan(1, SIZE_MAX));
+    CHECK_THROWS("source", near.span().upload(four));
+    CHECK_THROWS("destination", near.span().download(four));
+    CHECK_THROWS("overflows", Buffer(0, SIZE_MAX / 2));
+    CHECK_THROWS("set_option", cc::set_option("COLI_CUDA_LIMBS", "many"));
+    CHECK_THROWS("pipe_sync", cc::check(coli_cuda_pipe_sync(9)));
+    CHECK_THROWS("pipe_alloc", cc::check(coli_cuda_pipe_alloc(9, 4)));
+    check_tensor_stats(ALL_DEVICES, 1, 32);
+}
+
+static void experts_and_layers() {
+    const int width = 24, hidden = 40;
+    cc::Tensor a = random_tensor(width, hidden), b = random_tensor(width, hidden);
+    cc::Tensor down = random_tensor(hidden, width);
+    cc::Expert first(a, b, down), second(b, a, down);
+
+    Floats x = noise(2 * width), by_first(x.size()), by_second(x.size()), y(x.size());
+    first.forward(by_first, x);
+    second.forward(by_second, x);
+    CHECK_OK(coli_cuda_expert_mlp(a.get(), b.get(), down.get(), y.data(), x.data(), 2));
+    CHECK(y == by_first && y != by_second);
+
+    std::vector<double> grouped, routed;
+    for (int i = 0; i < 2 * width; i++) {
+        grouped.push_back(i < width ? by_first[i] : by_second[i]);
+        routed.push_back(i < width ? 0.5 * by_second[i] + 2 * by_first[i] : 3 * by_second[i]);
+    }
+    cc::Layer group({first, second});
+    group.forward_group(y, x, std::vector{1, 1});
+    check_values(y, grouped);
+    CHECK_THROWS("add up", group.forward_group(y, x, std::vector{1, 2}));
+
+    cc::Layer layer({cc::Expert(), first, second});
+    int ids[] = {2, 1, -1, 2};
+    float weights[] = {0.5f, 2, 9, 3};
+    layer.forward(y, x, {ids, weights});
+    check_values(y, routed);
+    Buffer y_dev(0, y.size());
+    layer.forward(y_dev, Buffer(0, x), {ids, weights});
+    check_values(y_dev.span().download(), routed);
+
+    CHECK_THROWS("ids", layer.forward(y, x, {{ids, 3}, {weights, 3}}));
+    CHECK_THROWS("weights", layer.forward(y, x, {ids, {weights, 2}}));
+    CHECK_THROWS("differ in width", cc::Layer({first, cc::Expert(down, down, a)}));
+    down = cc::Tensor();
+    CHECK_THROWS("moe", layer.forward(y, x, {ids, weights}));
+}
+
+static void attention_forms() {
+    const Shape s{3, 2, 12, 6, 10, 20, 7};
+    Attention problem = random_attention(Q4, s);
+    cc::Tensor kv_b = tensor_of(problem.kv_b), o_proj = random_tensor(s.H * s.V, 17);
+    const size_t query = query_width(s), context = context_width(s);
+    cc::Span<const float> q(problem.q, s.S * query), last(problem.q + (s.S - 1) * query, query);
+    cc::Span<const float> latent(problem.latent, s.T * s.K), rope(problem.rope, s.T * s.R);
+    Buffer q_dev(0, q), latent_dev(0, latent), rope_dev(0, rope);
+    const cc::Heads heads{s.H, s.Q, s.R, s.V};
+
+    cc::Attention attention(kv_b, heads, problem.scale);
+    Floats ctx(s.S * context), one(context);
+    double *want = reference_attention(&problem);
+    attention.forward(ctx, q, latent, rope);
+    check_close(ctx.data(), want, s.S, context, ATTENTION_TOLERANCE);
+    Buffer ctx_dev(0, ctx.size());
+    attention.forward(ctx_dev, q_dev, latent_dev, rope_dev);
+    CHECK(ctx_dev.span().download() == ctx);
+    attention.decode(one, last, latent_dev, rope_dev);
+    CHECK(std::equal(one.begin(), one.end(), ctx.end() - context));
+
+    cc::Attention projected(kv_b, o_proj, heads, problem.scale);
+    Floats product(s.S * 17), out(product.size());
+    o_proj.matmul(product, ctx);
+    projected.forward(out, q, latent, rope);
+    check_values(out, {product.begin(), product.end()});
+    Buffer out_dev(0, out.size());
+    projected.forward(out_dev, q_dev, latent_dev, rope_dev);
+    check_values(out_dev.span().download(), {product.begin(), product.end()});
+
+    CHECK_THROWS("out has length", attention.forward(one, q, latent, rope));
+    CHECK_THROWS("rope has length", attention.forward(ctx, q, latent, latent));
+    CHECK_THROWS("one query", attention.decode(ctx, q, latent_dev, rope_dev));
+    free(want);
+    free_attention(&problem);
+}
+
+static double logistic(double value) {
+    return 1 / (1 + std::exp(-value));
+}
+
+static void device_operations() {
+    Buffer x(0, Floats{2, 5, -2, 0}), t(0, Floats{1, -1, 2, 2}), weights(0, Floats{1, 10});
+    cc::add(x, t);
+    CHECK(x.span().download() == (Floats{3, 4, 0, 2}));
+
+    Buffer y(0, 4);
+    cc::rmsnorm(y, x, weights, 0.5f);
+    double first = std::sqrt(13), second = std::sqrt(2.5);
+    check_values(y.span().download(), {3 / first, 40 / first, 0, 20 / second});
+
+    cc::silu_mul(x, t);
+    check_values(x.span().download(), {3 * logistic(3), -4 * logistic(4), 0, 4 * logistic(2)});
+
+    // Two tokens of two heads, each a plain value and then the pair (1, 0).
+    Buffer v(0, Floats{5, 1, 0, 6, 1, 0, 7, 1, 0, 8, 1, 0});
+    cc::rope(v, {2, 1, 2, 0}, 3, 10000);
+    check_values(v.span().download(), {5, std::cos(3), std::sin(3), 6, std::cos(3), std::sin(3), 7,
+                                       std::cos(4), std::sin(4), 8, std::cos(4), std::sin(4)});
+
+    CHECK_THROWS("t has length", cc::add(x, weights));
+    CHECK_THROWS("another device", cc::silu_mul(x, Buffer(1, 4)));
+    CHECK_THROWS("whole rows", cc::rope(x, {2, 1, 2, 0}, 0, 10000));
+}
+
+static void router() {
+    Buffer x(0, Floats{1, 2}), weights(0, Floats{0, 0, 1, 1, 1, 0}), bias(0, Floats{0, 0, 0.5f});
+    cc::Picks picks = cc::route(x, weights, bias, {2, 0, false, 3});
+    CHECK(picks.ids == (std::vector{2, 1}));
+    check_values(picks.weights, {3 * logistic(1), 3 * logistic(3)});
+
+    picks = cc::route(x, weights, bias, {2, 0.1f});
+    cc::Routing routing = picks;
+    CHECK(routing.ids.size() == 1 && routing.ids.data()[0] == 1);
+    check_values(picks.weights, {1});
+    CHECK_THROWS("top_k", cc::route(x, weights, bias, {4}));
+}
+
+static void runtime_owns_the_devices() {
+    CHECK_THROWS("already open", cc::Runtime{0, 1});
+    CHECK(coli_cuda_device_count() == 2);
+    coli_cuda_shutdown();
+    CHECK_THROWS("init", cc::Runtime{0, 0});
+
+    std::optional<cc::Tensor> survivor;
+    {
+        cc::Runtime runtime{1, 0};
+        CHECK(coli_cuda_device_count() == 2 && coli_cuda_device_at(0) == 1);
+        cc::MemInfo memory = cc::mem_info(0);
+        CHECK(memory.free_bytes > 0 && memory.free_bytes <= memory.total_bytes);
+        survivor = random_tensor(1, 1);
+    }
+    CHECK(coli_cuda_device_count() == 0);
+    Floats value(1);
+    CHECK_THROWS("matmul", survivor->matmul(value, value));
+    survivor.reset();
+    CHECK(reopen_devices());
+}
+
+int main() {
+    static const Section sections[] = {
+        SECTION(products_in_every_format), SECTION(tensors_own_their_weights),
+        SECTION(buffers_own_their_memory), SECTION(mistakes_throw),
+        SECTION(experts_and_layers),       SECTION(attention_forms),
+        SECTION(device_operations),        SECTION(router),
+        SECTION(runtime_owns_the_devices),
+    };
+    start_session(2);
+    return run_sections(sections, COUNT_OF(sections));
+}

@@ -1,0 +1,586 @@
+/*
+ * coli-cuda for C++17: ownership, checked lengths and exceptions over coli_cuda.h.
+ * SPDX-License-Identifier: Apache-2.0
+ *
+ * - Every failure throws coli_cuda::Error. check() does the same for any other C function.
+ * - The output comes first. Row counts follow from the lengths, which must be exact.
+ * - Runtime, Tensor and Buffer own what they name, and may be destroyed in any order. The other
+ *   types own nothing. One that outlives its tensors throws when it is used.
+ * - A call with an output on the device may return once it is queued.
+ */
+#ifndef COLI_CUDA_HPP
+#define COLI_CUDA_HPP
+
+#include <climits>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <iterator>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "coli_cuda.h"
+
+namespace coli_cuda {
+
+class Error : public std::runtime_error {
+  public:
+    using std::runtime_error::runtime_error;
+};
+
+/** Returns a C function's result, or throws the library's message if that is 0 or NULL. */
+template <class Result> Result check(Result result) {
+    if (!result) {
+        throw Error(coli_cuda_last_error());
+    }
+    return result;
+}
+
+namespace detail {
+
+inline void require(bool condition, const char *complaint) {
+    if (!condition) {
+        throw Error(complaint);
+    }
+}
+
+inline int narrow(std::size_t count) {
+    require(count <= INT_MAX, "a count does not fit the C ABI's int");
+    return static_cast<int>(count);
+}
+
+/** The values in `rows` rows of `width`. */
+inline std::size_t area(int rows, int width) {
+    require(rows >= 0 && width >= 0, "a dimension is negative");
+    return static_cast<std::size_t>(rows) * static_cast<std::size_t>(width);
+}
+
+inline void require_size(const char *name, std::size_t size, std::size_t wanted) {
+    if (size != wanted) {
+        throw Error(std::string(name) + " has length " + std::to_string(size) + ", not " +
+                    std::to_string(wanted));
+    }
+}
+
+inline int count_rows(const char *name, std::size_t size, std::size_t width) {
+    if (width == 0 || size % width != 0) {
+        throw Error(std::string(name) + " has length " + std::to_string(size) +
+                    ", which is not whole rows of " + std::to_string(width));
+    }
+    return narrow(size / width);
+}
+
+/** The rows of a call that maps x[rows, in] to y[rows, out]. */
+template <class Y, class X> int map_rows(const Y &y, const X &x, int in, int out) {
+    int rows = count_rows("x", x.size(), area(1, in));
+    require_size("y", y.size(), area(rows, out));
+    return rows;
+}
+
+template <class... Spans> void require_device(int device, const Spans &...spans) {
+    require(((spans.device() == device) && ...), "an array is on another device");
+}
+
+} // namespace detail
+
+/** Host values: a pointer and a count, or any contiguous container. */
+template <class T> class Span {
+  public:
+    Span() = default;
+    Span(T *data, std::size_t size) : data_(data), size_(size) {
+    }
+    template <class Range, class = std::enable_if_t<std::is_convertible_v<
+                               decltype(std::data(std::declval<Range &>())), T *>>>
+    Span(Range &&range) : Span(std::data(range), std::size(range)) {
+    }
+
+    T *data() const {
+        return data_;
+    }
+    std::size_t size() const {
+        return size_;
+    }
+
+  private:
+    T *data_ = nullptr;
+    std::size_t size_ = 0;
+};
+
+/** Host bytes: a pointer and a count, or those of any contiguous container. */
+class Bytes : public Span<const void> {
+  public:
+    Bytes() = default;
+    Bytes(const void *data, std::size_t size) : Span(data, size) {
+    }
+    template <class Range, class = decltype(std::data(std::declval<const Range &>()))>
+    Bytes(const Range &range)
+        : Span(std::data(range), std::size(range) * sizeof(*std::data(range))) {
+    }
+};
+
+/** Values in device memory, from any allocator of the device's primary context. */
+template <class T> class DeviceSpan {
+  public:
+    DeviceSpan() = default;
+    DeviceSpan(int device, T *data, std::size_t size) : device_(device), data_(data), size_(size) {
+    }
+
+    int device() const {
+        return device_;
+    }
+    /** A device address, which the host must not read. It is not called data(), so that nothing
+     * takes this class for a container. */
+    T *address() const {
+        return data_;
+    }
+    std::size_t size() const {
+        return size_;
+    }
+
+    DeviceSpan subspan(std::size_t offset, std::size_t count) const {
+        detail::require(offset <= size_ && count <= size_ - offset, "subspan is out of range");
+        return {device_, data_ + offset, count};
+    }
+
+    /** `values` may be reused on return. */
+    void upload(Span<const T> values) const {
+        detail::require_size("the source", values.size(), size_);
+        check(coli_cuda_pipe_upload(device_, data_, values.data(), size_ * sizeof(T)));
+    }
+
+    /** Waits for the device's queued work. */
+    void download(Span<T> values) const {
+        detail::require_size("the destination", values.size(), size_);
+        check(coli_cuda_pipe_download(device_, data_, values.data(), size_ * sizeof(T)));
+    }
+    std::vector<T> download() const {
+        std::vector<T> values(size_);
+        download(values);
+        return values;
+    }
+
+    /** The source may be on any device. */
+    void copy_from(DeviceSpan source) const {
+        detail::require_size("the source", source.size_, size_);
+        check(coli_cuda_pipe_peer_copy(device_, reinterpret_cast<float *>(data_), source.device_,
+                                       reinterpret_cast<const float *>(source.data_),
+                                       size_ * sizeof(T)));
+    }
+
+  private:
+    int device_ = -1;
+    T *data_ = nullptr;
+    std::size_t size_ = 0;
+};
+
+using DeviceFloats = DeviceSpan<float>;
+
+/** Owns device memory, and converts to a span of all of it. */
+template <class T> class Buffer {
+    static_assert(std::is_trivially_copyable_v<T>);
+
+  public:
+    Buffer() = default;
+    /** The values are not initialised. */
+    Buffer(int device, std::size_t size) {
+        detail::require(size <= SIZE_MAX / sizeof(T), "the buffer's size overflows");
+        void *memory = check(coli_cuda_pipe_alloc(device, size * sizeof(T)));
+        span_ = {device, static_cast<T *>(memory), size};
+    }
+    Buffer(int device, Span<const T> values) : Buffer(device, values.size()) {
+        span_.upload(values);
+    }
+    Buffer(Buffer &&other) noexcept : span_(std::exchange(other.span_, {})) {
+    }
+    Buffer &operator=(Buffer other) noexcept {
+        std::swap(span_, other.span_);
+        return *this;
+    }
+    ~Buffer() {
+        if (span_.address()) {
+            coli_cuda_pipe_free(span_.device(), span_.address());
+        }
+    }
+
+    DeviceSpan<T> span() const {
+        return span_;
+    }
+    operator DeviceSpan<T>() const {
+        return span_;
+    }
+
+  private:
+    DeviceSpan<T> span_;
+};
+
+/** Keeps the devices open. A process has one at a time. */
+class Runtime {
+  public:
+    explicit Runtime(std::initializer_list<int> devices = {0}) : Runtime(Span<const int>(devices)) {
+    }
+    explicit Runtime(Span<const int> devices) {
+        // A second owner would close the devices under the first.
+        detail::require(coli_cuda_device_count() == 0, "the devices are already open");
+        check(coli_cuda_init(devices.data(), detail::narrow(devices.size())));
+    }
+    Runtime(const Runtime &) = delete;
+    Runtime &operator=(const Runtime &) = delete;
+    ~Runtime() {
+        coli_cuda_shutdown();
+    }
+};
+
+/** Outranks the environment variable `name`. nullptr hands it back. */
+inline void set_option(const char *name, const char *value) {
+    check(coli_cuda_set_option(name, value));
+}
+
+/** Waits for all work on a device, and reports a failure of any of it. */
+inline void sync(int device) {
+    check(coli_cuda_pipe_sync(device));
+}
+
+struct MemInfo {
+    std::size_t free_bytes, total_bytes;
+};
+
+inline MemInfo mem_info(int device) {
+    MemInfo info{};
+    check(coli_cuda_mem_info(device, &info.free_bytes, &info.total_bytes));
+    return info;
+}
+
+/** e8 and fp8 need their table first: see coli_cuda_e8_set_grid and coli_cuda_fp8_set_lut. */
+enum class Format { f32 = 0, q8 = 1, q4 = 2, q2 = 3, q4_grouped = 4, e8 = 6, mxfp4 = 7, fp8 = 8 };
+
+/** A matrix of `out` rows and `in` columns. `group_size` counts only for q4_grouped. */
+struct Spec {
+    Format format = Format::f32;
+    int in = 0, out = 0, group_size = 0;
+
+    std::size_t weight_bytes() const {
+        return layout().first;
+    }
+    std::size_t scale_bytes() const {
+        return layout().second;
+    }
+
+  private:
+    std::pair<std::size_t, std::size_t> layout() const {
+        detail::require(in > 0 && out > 0, "a matrix needs positive dimensions");
+        auto runs = [this](int columns) { return detail::area(out, (in - 1) / columns + 1); };
+        switch (format) {
+        case Format::f32:
+            return {runs(1) * sizeof(float), 0};
+        case Format::q8:
+            return {runs(1), runs(in) * sizeof(float)};
+        case Format::q4:
+            return {runs(2), runs(in) * sizeof(float)};
+        case Format::q2:
+            return {runs(4), runs(in) * sizeof(float)};
+        case Format::q4_grouped:
+            detail::require(group_size > 0, "q4_grouped needs a positive group size");
+            return {runs(2), runs(group_size) * sizeof(float)};
+        case Format::e8: // Blocks of 256 weights in 98 bytes, which hold their own scales.
+            return {runs(256) * 98, 0};
+        case Format::mxfp4: // A scale of one byte for every 32 columns.
+            return {runs(2), runs(32)};
+        case Format::fp8: // A scale for every tile of 128 by 128.
+            return {runs(1), detail::area((out - 1) / 128 + 1, (in - 1) / 128 + 1) * sizeof(float)};
+        }
+        throw Error("unknown weight format");
+    }
+};
+
+/** Owns a weight matrix on a device. */
+class Tensor {
+  public:
+    Tensor() = default;
+    Tensor(int device, Spec spec, Bytes weights, Bytes scales = {}) : spec_(spec) {
+        require_sizes(weights, scales);
+        check(coli_cuda_tensor_upload_g(
+            &handle_, weights.data(), static_cast<const float *>(scales.data()),
+            static_cast<int>(spec.format), spec.in, spec.out, device, spec.group_size));
+    }
+    Tensor(Tensor &&other) noexcept
+        : handle_(std::exchange(other.handle_, nullptr)), spec_(std::exchange(other.spec_, {})) {
+    }
+    Tensor &operator=(Tensor other) noexcept {
+        std::swap(handle_, other.handle_);
+        std::swap(spec_, other.spec_);
+        return *this;
+    }
+    ~Tensor() {
+        coli_cuda_tensor_free(handle_);
+    }
+
+    /** The handle for C functions. It still belongs to this object. */
+    ColiCudaTensor *get() const {
+        return handle_;
+    }
+    const Spec &spec() const {
+        return spec_;
+    }
+    int device() const {
+        return coli_cuda_tensor_device(handle_);
+    }
+
+    /** Replaces the content. The handle stays, so experts and layers see the new weights. */
+    void update(Bytes weights, Bytes scales = {}) {
+        require_sizes(weights, scales);
+        check(coli_cuda_tensor_update(handle_, weights.data(),
+                                      static_cast<const float *>(scales.data())));
+    }
+
+    /** y[rows, out] = x[rows, in] W^T. */
+    void matmul(Span<float> y, Span<const float> x) const {
+        int rows = count_rows(y, x);
+        ColiCudaTensor *handle = handle_;
+        check(coli_cuda_matmul(&handle, y.data(), x.data(), nullptr, nullptr,
+                               static_cast<int>(spec_.format), rows, spec_.in, spec_.out, device(),
+                               spec_.group_size));
+    }
+    void matmul(DeviceFloats y, DeviceFloats x) const {
+        int rows = count_rows(y, x);
+        detail::require_device(device(), y, x);
+        check(coli_cuda_pipe_gemm(handle_, y.address(), x.address(), rows));
+    }
+
+  private:
+    void require_sizes(Bytes weights, Bytes scales) const {
+        detail::require_size("weights, in bytes,", weights.size(), spec_.weight_bytes());
+        detail::require_size("scales, in bytes,", scales.size(), spec_.scale_bytes());
+    }
+    template <class Y, class X> int count_rows(const Y &y, const X &x) const {
+        detail::require(handle_ != nullptr, "the tensor is empty");
+        return detail::map_rows(y, x, spec_.in, spec_.out);
+    }
+
+    ColiCudaTensor *handle_ = nullptr;
+    Spec spec_;
+};
+
+/** E(x) = down (silu(gate x) * (up x)). The default value is an unused place in a Layer. */
+class Expert {
+  public:
+    Expert() = default;
+    Expert(const Tensor &gate, const Tensor &up, const Tensor &down)
+        : gate_(gate.get()), up_(up.get()), down_(down.get()), width_(gate.spec().in) {
+    }
+
+    void forward(Span<float> y, Span<const float> x) const {
+        int rows = detail::map_rows(y, x, width_, width_);
+        check(coli_cuda_expert_mlp(gate_, up_, down_, y.data(), x.data(), rows));
+    }
+
+  private:
+    friend class Layer;
+    ColiCudaTensor *gate_ = nullptr, *up_ = nullptr, *down_ = nullptr;
+    int width_ = 0;
+};
+
+/** Each row's picks: both arrays are [rows, top_k]. An id of -1 is skipped. */
+struct Routing {
+    Span<const int> ids;
+    Span<const float> weights;
+};
+
+/** A table of experts of one shape. */
+class Layer {
+  public:
+    explicit Layer(const std::vector<Expert> &experts) : count_(detail::narrow(experts.size())) {
+        for (const Expert &expert : experts) {
+            gates_.push_back(expert.gate_);
+            ups_.push_back(expert.up_);
+            downs_.push_back(expert.down_);
+            width_ = width_ ? width_ : expert.width_;
+            detail::require(!expert.width_ || expert.width_ == width_, "experts differ in width");
+        }
+    }
+
+    /** y[s] is the sum over k of weights[s][k] * E(x[s]), where E is expert ids[s][k]. */
+    void forward(Span<float> y, Span<const float> x, Routing routing) const {
+        route(coli_cuda_moe, y.data(), x.data(), count_rows(y, x), routing);
+    }
+    void forward(DeviceFloats y, DeviceFloats x, Routing routing) const {
+        detail::require_device(y.device(), x);
+        route(coli_cuda_pipe_moe, y.address(), x.address(), count_rows(y, x), routing);
+    }
+
+    /** Without routing: expert c maps the next rows[c] rows of x to the same rows of y. */
+    void forward_group(Span<float> y, Span<const float> x, Span<const int> rows) const {
+        detail::require_size("rows", rows.size(), gates_.size());
+        std::size_t total = 0;
+        for (std::size_t c = 0; c < rows.size(); c++) {
+            total += detail::area(1, rows.data()[c]);
+        }
+        detail::require(count_rows(y, x) == detail::narrow(total), "rows do not add up to x");
+        check(coli_cuda_expert_group(gates_.data(), ups_.data(), downs_.data(), rows.data(), count_,
+                                     y.data(), x.data()));
+    }
+
+  private:
+    template <class Y, class X> int count_rows(const Y &y, const X &x) const {
+        detail::require(!gates_.empty() && width_ > 0, "the layer has no expert");
+        return detail::map_rows(y, x, width_, width_);
+    }
+    void route(decltype(coli_cuda_moe) *call, float *y, const float *x, int rows,
+               Routing routing) const {
+        int top_k = detail::count_rows("ids", routing.ids.size(), detail::area(1, rows));
+        detail::require_size("weights", routing.weights.size(), routing.ids.size());
+        check(call(gates_.data(), ups_.data(), downs_.data(), count_, routing.ids.data(),
+                   routing.weights.data(), top_k, y, x, rows));
+    }
+
+    std::vector<ColiCudaTensor *> gates_, ups_, downs_;
+    int count_, width_ = 0;
+};
+
+/** Per head: the query's plain and rotated lengths (Q and R), and the result's length (V). */
+struct Heads {
+    int count, plain, rope, value;
+};
+
+/**
+ * Causal absorbed attention for the last queries of a cache, as coli_cuda_attention_absorb_batch.
+ * With `o_proj`, the result is multiplied by it.
+ */
+class Attention {
+  public:
+    Attention(const Tensor &kv_b, Heads heads, float scale)
+        : kv_b_(kv_b.get()), heads_(heads), latent_(kv_b.spec().in), scale_(scale),
+          out_(detail::narrow(detail::area(heads.count, heads.value))) {
+    }
+    Attention(const Tensor &kv_b, const Tensor &o_proj, Heads heads, float scale)
+        : Attention(kv_b, heads, scale) {
+        detail::require(o_proj.get() != nullptr, "o_proj is empty");
+        o_proj_ = o_proj.get();
+        out_ = o_proj.spec().out;
+    }
+
+    void forward(Span<float> out, Span<const float> q, Span<const float> latent,
+                 Span<const float> rope) const {
+        attend(coli_cuda_attention_absorb_batch, coli_cuda_attention_project_batch,
+               measure(out, q, latent, rope), out.data(), q.data(), latent.data(), rope.data());
+    }
+    void forward(DeviceFloats out, DeviceFloats q, DeviceFloats latent, DeviceFloats rope) const {
+        detail::require_device(out.device(), q, latent, rope);
+        attend(coli_cuda_attention_absorb_batch_dev, coli_cuda_attention_project_batch_dev_out,
+               measure(out, q, latent, rope), out.address(), q.address(), latent.address(),
+               rope.address());
+    }
+
+    /** One query from the host against a cache on the device. This form has no `o_proj`. */
+    void decode(Span<float> out, Span<const float> q, DeviceFloats latent,
+                DeviceFloats rope) const {
+        Counts counts = measure(out, q, latent, rope);
+        detail::require(counts.queries == 1 && !o_proj_, "decode takes one query and no o_proj");
+        detail::require_device(latent.device(), rope);
+        check(coli_cuda_attention_absorb_kvdev(
+            kv_b_, out.data(), q.data(), latent.address(), rope.address(), heads_.count,
+            heads_.plain, heads_.rope, heads_.value, latent_, counts.tokens, scale_));
+    }
+
+  private:
+    struct Counts {
+        int queries, tokens;
+    };
+
+    template <class Out, class Queries, class Cache>
+    Counts measure(const Out &out, const Queries &q, const Cache &latent, const Cache &rope) const {
+        using detail::area;
+        std::size_t query = area(heads_.count, heads_.plain) + area(heads_.count, heads_.rope);
+        Counts counts{detail::count_rows("q", q.size(), query),
+                      detail::count_rows("latent", latent.size(), area(1, latent_))};
+        detail::require_size("rope", rope.size(), area(counts.tokens, heads_.rope));
+        detail::require_size("out", out.size(), area(counts.queries, out_));
+        return counts;
+    }
+
+    template <class Absorb, class Project, class... Arrays>
+    void attend(Absorb absorb, Project project, Counts counts, Arrays... arrays) const {
+        auto call = [&](auto function, auto... tensors) {
+            return function(tensors..., arrays..., counts.queries, heads_.count, heads_.plain,
+                            heads_.rope, heads_.value, latent_, counts.tokens, scale_);
+        };
+        check(o_proj_ ? call(project, kv_b_, o_proj_) : call(absorb, kv_b_));
+    }
+
+    ColiCudaTensor *kv_b_, *o_proj_ = nullptr;
+    Heads heads_;
+    int latent_;
+    float scale_;
+    int out_;
+};
+
+/** x += t. */
+inline void add(DeviceFloats x, DeviceFloats t) {
+    detail::require_size("t", t.size(), x.size());
+    detail::require_device(x.device(), t);
+    check(coli_cuda_pipe_add(x.device(), x.address(), t.address(), x.size()));
+}
+
+/** gate = silu(gate) * up. */
+inline void silu_mul(DeviceFloats gate, DeviceFloats up) {
+    detail::require_size("up", up.size(), gate.size());
+    detail::require_device(gate.device(), up);
+    check(coli_cuda_pipe_silu_mul(gate.device(), gate.address(), up.address(), gate.size()));
+}
+
+/** Normalises rows as long as `weights`. y may be x. */
+inline void rmsnorm(DeviceFloats y, DeviceFloats x, DeviceFloats weights, float eps) {
+    int width = detail::narrow(weights.size());
+    int rows = detail::map_rows(y, x, width, width);
+    detail::require_device(y.device(), x, weights);
+    check(coli_cuda_pipe_rmsnorm(y.device(), y.address(), x.address(), weights.address(), rows,
+                                 width, eps));
+}
+
+/** Rotates the rope part of each head of v[tokens, count, plain + rope], as coli_cuda_pipe_rope. */
+inline void rope(DeviceFloats v, Heads heads, int first_position, float theta) {
+    int stride = detail::narrow(detail::area(1, heads.plain) + detail::area(1, heads.rope));
+    int tokens = detail::count_rows("v", v.size(), detail::area(heads.count, stride));
+    check(coli_cuda_pipe_rope_base(v.device(), v.address(), first_position,
+                                   detail::narrow(detail::area(tokens, heads.count)), stride,
+                                   heads.plain, heads.rope, heads.count, theta));
+}
+
+struct RouterOptions {
+    int top_k;
+    float top_p = 0;
+    bool normalize = true;
+    float scale = 1;
+};
+
+/** Owns one row's picks, and converts to a Routing. */
+struct Picks {
+    std::vector<int> ids;
+    std::vector<float> weights;
+
+    operator Routing() const {
+        return {ids, weights};
+    }
+};
+
+/** Routes the row x with weights[experts, x.size()] and bias[experts], as coli_cuda_pipe_router. */
+inline Picks route(DeviceFloats x, DeviceFloats weights, DeviceFloats bias, RouterOptions options) {
+    int width = detail::narrow(x.size()), experts = detail::narrow(bias.size()), kept = 0;
+    detail::require_size("weights", weights.size(), detail::area(experts, width));
+    detail::require(options.top_k > 0 && options.top_k <= experts, "top_k is out of range");
+    detail::require_device(x.device(), weights, bias);
+    std::size_t top_k = detail::area(1, options.top_k);
+    Picks picks{std::vector<int>(top_k), std::vector<float>(top_k)};
+    check(coli_cuda_pipe_router(x.device(), x.address(), weights.address(), bias.address(), width,
+                                experts, options.top_k, options.top_p, options.normalize,
+                                options.scale, picks.ids.data(), picks.weights.data(), &kept));
+    picks.ids.resize(detail::area(1, kept));
+    picks.weights.resize(picks.ids.size());
+    return picks;
+}
+
+} // namespace coli_cuda
+
+#endif /* COLI_CUDA_HPP */
