@@ -1,16 +1,18 @@
 #!/usr/bin/env bash
-# Usage: test.sh LIBRARY EXAMPLE PROGRAM... Runs every test that this machine can; see `make test`.
+# Usage: test.sh LIBRARY TARBALL EXAMPLE PROGRAM...
+# Runs every test that this machine can; see `make test`.
 set -u
 cd "$(dirname "$0")/.." || exit
 default_timeout=600
 source scripts/runner.sh
 
 library=$1
-example=$2
-shift 2
+tarball=$2
+example=$3
+shift 3
 
 run_step "cargo test" cargo test --release
-run_step "header as C99 and C++" c_tests/header.sh
+run_step "headers as C99 and C++" c_tests/header.sh
 run_step "exported symbols" c_tests/exports.sh "$library"
 
 for program in "$@"; do
@@ -34,5 +36,12 @@ if command -v go >/dev/null; then
 else
     skip "Go tests (Go is not installed)"
 fi
+
+for part in files build_tree beside_rust pkg_config cmake libdir go; do
+    run_step "installation: $part" packaging/test-install.sh "$tarball" "$part"
+done
+for part in package install; do
+    run_step "cargo $part" packaging/test-crate.sh "$part"
+done
 
 summarize

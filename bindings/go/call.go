@@ -1,13 +1,6 @@
 package colicuda
 
-/*
-#cgo CFLAGS: -I${SRCDIR}/../../include
-#cgo LDFLAGS: -L${SRCDIR}/../../target/release -lcoli_cuda
-#cgo LDFLAGS: -Wl,-rpath,${SRCDIR}/../../target/release
-// Makes the rpath a RUNPATH, which LD_LIBRARY_PATH outranks.
-#cgo linux LDFLAGS: -Wl,--enable-new-dtags
-#include "coli_cuda.h"
-*/
+// #include "coli_cuda.h"
 import "C"
 
 import (
