@@ -15,9 +15,11 @@ use super::uncached::copy_past_cache;
 const PIECE_BYTES: usize = 32 << 10;
 /// Below this, handing out pieces costs about as much as it saves.
 const MIN_SHARED_BYTES: usize = 128 << 10;
-/// How long a helper looks for more work before it sleeps. Waking takes as long as a whole
-/// copy of a few megabytes, and this spans the kernels between a call's input and its output.
-const LINGER: Duration = Duration::from_millis(1);
+/// How long a helper looks for more work before it sleeps. Waking takes as long as a whole copy of
+/// a megabyte, and this spans the kernels between two copies of a decode step.
+const LINGER: Duration = Duration::from_micros(400);
+/// How long the caller spins for the last pieces before it offers its core.
+const PATIENCE: Duration = Duration::from_micros(20);
 const MAX_DEFAULT_THREADS: usize = 7;
 /// Fewer pieces of other work than this are not worth waking a helper for.
 const MIN_SHARED_PIECES: usize = MIN_SHARED_BYTES / PIECE_BYTES;
@@ -75,7 +77,9 @@ impl Board {
         while !self.closed.load(Ordering::Acquire) {
             let idle_since = Instant::now();
             while self.serial.load(Ordering::Acquire) == seen && idle_since.elapsed() < LINGER {
-                std::hint::spin_loop();
+                // Engines run a thread on every core. Spinning here would hold one of those up,
+                // and with it the whole parallel region.
+                std::thread::yield_now();
             }
             let mut latest = self.latest.lock();
             self.posted.wait_while(&mut latest, |_| self.serial.load(Ordering::Acquire) == seen);
@@ -156,7 +160,11 @@ impl CopyPool {
         let since = Instant::now();
         while job.completed.load(Ordering::Acquire) < pieces {
             // A long wait means that a helper lost its core, perhaps to us.
-            if since.elapsed() < LINGER { std::hint::spin_loop() } else { std::thread::yield_now() }
+            if since.elapsed() < PATIENCE {
+                std::hint::spin_loop()
+            } else {
+                std::thread::yield_now()
+            }
         }
     }
 
