@@ -80,9 +80,14 @@ impl CudaBackend {
     }
 
     /// Runs `work` with our context current, whatever the host has selected on this thread.
+    ///
+    /// A failure waits for whatever was queued. That could otherwise land in a lane later on, where
+    /// the next call would take it for its own result.
     fn run<T>(&mut self, work: impl FnOnce(&mut Engine) -> Result<T>) -> Result<T> {
-        let _entered = self.context.enter()?;
-        work(self.engine.as_mut().ok_or_else(|| Error::invalid("the device has been shut down"))?)
+        let closed = || Error::invalid("the device has been shut down");
+        let engine = self.engine.as_mut().ok_or_else(closed)?;
+        let result = self.context.enter().and_then(|_entered| work(engine));
+        result.inspect_err(|_| drop(self.sync()))
     }
 }
 
