@@ -19,6 +19,7 @@ pub(super) type Status = c_uint;
 
 pub(super) const SUCCESS: Status = 0;
 pub(super) const OUT_OF_MEMORY: Status = 2;
+const STUB_LIBRARY: Status = 34;
 pub(super) const NOT_FOUND: Status = 500;
 pub(super) const NOT_READY: Status = 600;
 
@@ -138,6 +139,13 @@ impl Driver {
     fn failure(&self, function: &str, status: Status) -> Error {
         if status == OUT_OF_MEMORY {
             return Error::new(ErrorKind::OutOfMemory, format!("out of memory in {function}"));
+        }
+        // The stub fails `cuGetErrorString` too.
+        if status == STUB_LIBRARY {
+            return Error::device(
+                "no NVIDIA driver: the libcuda that was loaded is a stub for linking; take the \
+                 toolkit's stubs folder off the library path",
+            );
         }
         let mut text = std::ptr::null();
         // SAFETY: the driver sets `text` to a static C string, or leaves it NULL.

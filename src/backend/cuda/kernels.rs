@@ -15,7 +15,7 @@ use super::driver::{NOT_FOUND, call};
 use super::layout::Codes;
 use super::params::*;
 use crate::backend::DeviceInfo;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::settings::{Config, Int4Mma, Tier};
 
 #[repr(align(64))]
@@ -224,10 +224,13 @@ impl Kernels {
         // SAFETY: the image is a whole, aligned fatbin, and the output is a live local.
         unsafe { call!(driver, cuModuleLoadData(&mut module, IMAGE.0.as_ptr().cast())) }.map_err(
             |error| {
+                if error.kind() == ErrorKind::OutOfMemory {
+                    return error;
+                }
                 let ((major, minor), built) = (info.capability, env!("COLI_CUDA_BUILT_ARCHS"));
                 let what =
                     format!("no usable kernel image for sm_{major}{minor} in a build for {built}");
-                Error::new(error.kind(), format!("{what}: {error}"))
+                Error::device(format!("{what}: {error}"))
             },
         )?;
         let mut kernels = Self {
