@@ -4,7 +4,6 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::observe::Call;
@@ -18,17 +17,15 @@ thread_local! {
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// Makes every call fail in a forked child, which has neither our threads nor a usable driver.
+#[cfg(unix)]
 pub(super) fn refuse_calls_after_fork() {
     extern "C" fn mark_child() {
         FORKED.store(true, Ordering::Relaxed);
     }
-    static REGISTER: Once = Once::new();
+    static REGISTER: std::sync::Once = std::sync::Once::new();
     REGISTER.call_once(|| {
         // SAFETY: the handler only stores to an atomic, and the library is never unloaded.
-        #[cfg(unix)]
-        unsafe {
-            libc::pthread_atfork(None, None, Some(mark_child));
-        }
+        unsafe { libc::pthread_atfork(None, None, Some(mark_child)) };
     });
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 
 use super::args::{check_pointer, count_up_to, slice, store};
-use super::guard::{self, status, value_or};
+use super::guard::{status, value_or};
 use super::observe;
 use super::state::{self, RUNTIME, SCRATCH};
 use crate::device::Device;
@@ -42,7 +42,8 @@ fn open(ordinals: &[c_int]) -> Result<Vec<String>> {
         return Ok(Vec::new());
     }
     let runtime = slot.insert(Runtime::new(ordinals, &Config::from_settings()?)?);
-    guard::refuse_calls_after_fork();
+    #[cfg(unix)]
+    super::guard::refuse_calls_after_fork();
     observe::start();
     Ok(runtime.devices().iter().map(banner).collect())
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use libloading::os::unix as dl;
+use libloading::Library;
 
 pub type Handle = *mut c_void;
 
@@ -20,7 +20,7 @@ macro_rules! functions {
         impl Functions {
             pub const LINKED: Self = Self { $($name: Some($name),)* };
 
-            pub fn find(file: &dl::Library) -> Self {
+            pub fn find(file: &Library) -> Self {
                 Self {
                     // SAFETY: the ABI fixes each name's signature, and the file is never unloaded.
                     $($name: unsafe { file.get(stringify!($name).as_bytes()) }.ok().map(|f| *f),)*

@@ -10,7 +10,6 @@ use std::ptr::{null, null_mut};
 
 use anyhow::{Result, anyhow, ensure};
 use coli_cuda::{AttentionShape, Format, Spec};
-use libloading::os::unix as dl;
 
 use crate::data::{Matrix, Picks};
 use crate::hardware::DEVICE;
@@ -38,6 +37,26 @@ macro_rules! attempt {
     };
 }
 
+/// This program does not export its `coli_cuda_*` symbols. In case it is ever linked so that it
+/// does, or one is preloaded, deep binding puts the file's own symbols first.
+///
+/// # Safety
+/// Runs the file's initialisers.
+unsafe fn open(path: &Path) -> Result<libloading::Library> {
+    #[cfg(unix)]
+    {
+        use libloading::os::unix as dl;
+        let flags = dl::RTLD_NOW | dl::RTLD_LOCAL;
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        let flags = flags | libc::RTLD_DEEPBIND;
+        // SAFETY: the caller vouches for the file.
+        Ok(unsafe { dl::Library::open(Some(path), flags) }?.into())
+    }
+    #[cfg(not(unix))]
+    // SAFETY: the caller vouches for the file.
+    Ok(unsafe { libloading::Library::new(path) }?)
+}
+
 /// A library with [`DEVICE`] open.
 pub struct Library {
     functions: Functions,
@@ -50,16 +69,10 @@ impl Library {
     }
 
     pub fn load(path: &Path) -> Result<Self> {
-        // This program does not export its `coli_cuda_*` symbols. In case it is ever linked so that
-        // it does, or one is preloaded, deep binding puts the file's own symbols first.
-        #[cfg(target_env = "gnu")]
-        const FLAGS: c_int = dl::RTLD_NOW | dl::RTLD_LOCAL | libc::RTLD_DEEPBIND;
-        #[cfg(not(target_env = "gnu"))]
-        const FLAGS: c_int = dl::RTLD_NOW | dl::RTLD_LOCAL;
         // A bare file name would be looked up on the loader's search path.
         let path = path.canonicalize()?;
         // SAFETY: the user names this file in order to run its code.
-        let file = unsafe { dl::Library::open(Some(&path), FLAGS) }?;
+        let file = unsafe { open(&path) }?;
         let functions = Functions::find(&file);
         // The library may own threads and exit handlers.
         std::mem::forget(file);
