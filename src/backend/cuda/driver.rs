@@ -4,6 +4,7 @@
 //! missing symbol and return a closed enum that newer drivers overstep.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
@@ -34,7 +35,7 @@ macro_rules! driver_functions {
         }
 
         impl Driver {
-            fn resolve(library: &'static Library) -> Result<Self> {
+            fn resolve(library: &ManuallyDrop<Library>) -> Result<Self> {
                 Ok(Self { $($name: symbol(library, stringify!($name))?,)* })
             }
         }
@@ -98,7 +99,7 @@ macro_rules! call {
 }
 pub(super) use call;
 
-fn symbol<F: Copy>(library: &'static Library, name: &str) -> Result<F> {
+fn symbol<F: Copy>(library: &ManuallyDrop<Library>, name: &str) -> Result<F> {
     // SAFETY: the library is never closed, and `F` is the prototype from cuda.h.
     let found = unsafe { library.get::<F>(name.as_bytes()) };
     found.map(|function| *function).map_err(|_| {
@@ -121,7 +122,7 @@ impl Driver {
         let library = LIBRARY_NAMES.iter().find_map(|&name| unsafe { Library::new(name) }.ok());
         let library = library
             .ok_or_else(|| Error::device("no NVIDIA driver: libcuda.so.1 cannot be loaded"))?;
-        Self::resolve(Box::leak(Box::new(library)))
+        Self::resolve(&ManuallyDrop::new(library))
     }
 
     pub fn gpu_count(&self) -> Result<usize> {
