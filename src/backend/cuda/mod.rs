@@ -151,7 +151,7 @@ impl Backend for CudaBackend {
         let before = self.allocations.range(..=address).next_back();
         match before.and_then(|(&start, memory)| address.bytes_until(start + memory.bytes)) {
             Some(bytes @ 1..) => Ok(Some(bytes)),
-            _ => self.context.reach(address),
+            _ => self.context.enter().and_then(|_entered| self.context.reach(address)),
         }
     }
 
