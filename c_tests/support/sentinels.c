@@ -6,10 +6,13 @@ float *outputs[2];
 static float *untouched;
 
 void place_sentinels(void) {
-    untouched = random_floats(SENTINEL_FLOATS);
-    inputs[false] = random_floats(SENTINEL_FLOATS);
+    /* Only the device's arrays have to be made again after a shutdown. */
+    if (!untouched) {
+        untouched = random_floats(SENTINEL_FLOATS);
+        inputs[false] = random_floats(SENTINEL_FLOATS);
+        outputs[false] = place_input(HOST, untouched, SENTINEL_FLOATS).pointer;
+    }
     inputs[true] = place_input(0, inputs[false], SENTINEL_FLOATS).pointer;
-    outputs[false] = place_input(HOST, untouched, SENTINEL_FLOATS).pointer;
     outputs[true] = place_input(0, untouched, SENTINEL_FLOATS).pointer;
 }
 
