@@ -69,6 +69,7 @@ gpu-bundle: $(TESTS) $(CXX_TEST) $(EXAMPLE)
 	install -d $(BUNDLE)/bin $(BUNDLE)/lib
 	install -s $(LIBRARY) $(BUNDLE)/lib
 	install -s $^ $(RELEASE)/coli-cuda $(BUNDLE)/bin
+	$(if $(CUDART),install $(CUDART) $(BUNDLE)/lib)
 	install -m 644 scripts/runner.sh $(BUNDLE)
 	install scripts/run-bundle.sh $(BUNDLE)/run
 
@@ -105,3 +106,5 @@ $(TESTS) $(EXAMPLE): | library
 $(CXX_TEST): c_tests/cpp_wrapper.cpp include/coli_cuda.hpp $(C_HEADERS) $(SUPPORT) | library
 	@mkdir -p $(@D)
 	$(CXX) $(CXX_RULES) $(CXXFLAGS) $(LDFLAGS) -static-libstdc++ $< $(SUPPORT) $(LINK) -o $@
+
+include c_tests/faults/rules.mk

@@ -15,12 +15,14 @@ run_step "cargo test" cargo test --release
 run_step "headers as C99 and C++" c_tests/header.sh
 run_step "exported symbols" c_tests/exports.sh "$library"
 
+export COLI_TEST_SECONDS=${COLI_TEST_SECONDS:-2}
 for program in "$@"; do
     case ${program##*/} in
-    large | tiers) ;; # These need a GPU.
+    large | runtime_host | tiers) ;; # These need a GPU.
     *) COLI_CUDA_BACKEND=cpu on_skip=fail run_program "CPU backend" "$program" ;;
     esac
 done
+source scripts/test-faults.sh
 
 unset COLI_CUDA_BACKEND
 for program in "$@"; do

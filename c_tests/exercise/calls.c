@@ -1,0 +1,274 @@
+#include <pthread.h>
+
+#include "calls.h"
+
+#define TABLE(scene) (scene)->table[GATE], (scene)->table[UP], (scene)->table[DOWN]
+#define FIRST_EXPERT(scene) *(scene)->table[GATE], *(scene)->table[UP], *(scene)->table[DOWN]
+#define TENSOR(scene, index) (scene)->matrices[index].tensor
+#define ATTENTION_LAYER(scene) TENSOR(scene, KV_B), TENSOR(scene, OUTPUT_PROJECTION)
+/* The arguments from H to the scale. */
+#define ATTENTION_SHAPE(scene)                                                                     \
+    HEADS, HEAD_WIDTH, HEAD_WIDTH, HEAD_WIDTH, LATENT_WIDTH, (scene)->rows + EARLIER_TOKENS, 0.25f
+
+enum { ROTATED = 64 };
+static const float EPS = 1e-6f;
+static const float THETA = 10000;
+
+static size_t row_floats(const Scene *s) {
+    return (size_t)s->rows * s->width;
+}
+
+static int matmul(Scene *s) {
+    return coli_cuda_matmul(&TENSOR(s, SQUARE), s->y, s->x, NULL, NULL, FMT_Q4, s->rows, s->width,
+                            s->width, s->device);
+}
+
+static int expert_mlp(Scene *s) {
+    return coli_cuda_expert_mlp(FIRST_EXPERT(s), s->y, s->x, s->rows);
+}
+
+static int shared_mlp(Scene *s) {
+    return coli_cuda_shared_mlp_w4a16(FIRST_EXPERT(s), s->y, s->x, s->rows);
+}
+
+static int counted(Scene *s, const int *rows, int succeeded) {
+    if (succeeded) {
+        s->groups.calls++;
+        s->groups.experts += NEAR_EXPERTS;
+        s->groups.rows += sum_of(rows, NEAR_EXPERTS);
+    }
+    return succeeded;
+}
+
+static int expert_group(Scene *s) {
+    int rows[] = {s->rows, 1};
+    return counted(s, rows, coli_cuda_expert_group(TABLE(s), rows, NEAR_EXPERTS, s->y, s->x));
+}
+
+static int pinned_group(Scene *s) {
+    int rows[] = {1, s->rows};
+    return counted(s, rows,
+                   coli_cuda_expert_group_pinned(TABLE(s), rows, NEAR_EXPERTS, s->y, s->x, 1));
+}
+
+static int issue_and_take(Scene *s) {
+    enum { MAX_ROWS = 1000 };
+    /* A device has one group in flight at a time. */
+    static pthread_mutex_t turns[] = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
+    int rows[] = {s->rows < MAX_ROWS ? s->rows : MAX_ROWS, 2};
+    pthread_mutex_lock(&turns[s->device]);
+    int issued = counted(s, rows, coli_cuda_expert_group_issue(TABLE(s), rows, NEAR_EXPERTS, s->x));
+    const float *taken = issued ? coli_cuda_expert_group_take(s->device) : NULL;
+    if (taken) {
+        memcpy(s->y, taken, sum_of(rows, NEAR_EXPERTS) * s->width * sizeof(float));
+    }
+    pthread_mutex_unlock(&turns[s->device]);
+    return taken != NULL;
+}
+
+static int resident_issue_and_take(Scene *s) {
+    int devices[] = {s->device, s->other_device};
+    float *slots = s->y_dev + s->width;
+    return coli_cuda_expert_group_resident_issue(TABLE(s), s->x, NEAR_EXPERTS, s->device, s->x_dev,
+                                                 slots) &&
+           coli_cuda_expert_group_resident_issue(
+               s->table[GATE] + NEAR_EXPERTS, s->table[UP] + NEAR_EXPERTS,
+               s->table[DOWN] + NEAR_EXPERTS, s->x, 1, s->device, s->x_dev, slots + s->width) &&
+           coli_cuda_expert_group_resident_take(s->device, devices, COUNT_OF(devices), slots,
+                                                s->y_dev, s->width);
+}
+
+static int moe(Scene *s) {
+    return coli_cuda_moe(TABLE(s), NEAR_EXPERTS, s->near_ids, s->x, PICKS, s->y, s->x, s->rows);
+}
+
+static int moe_across_devices(Scene *s) {
+    return coli_cuda_moe(TABLE(s), SCENE_EXPERTS, s->all_ids, s->x, PICKS, s->y, s->x, s->rows);
+}
+
+static int pipe_moe(Scene *s) {
+    return coli_cuda_pipe_moe(TABLE(s), NEAR_EXPERTS, s->near_ids, s->x, PICKS, s->y_dev, s->x_dev,
+                              s->rows);
+}
+
+/* MXFP4 packs its weights as q4 does. */
+static int matmul_mxfp4(Scene *s) {
+    return coli_cuda_matmul_mxfp4(s->y, s->x, s->matrices[SQUARE].weights, s->exponents, s->rows,
+                                  s->width, s->width);
+}
+
+static int expert_mxfp4(Scene *s) {
+    const unsigned char *w = s->matrices[SQUARE].weights;
+    return coli_cuda_expert_mxfp4(s->y, s->x, w, s->exponents, w + 1, s->exponents, w + 2,
+                                  s->exponents, s->rows, s->width, SCENE_HIDDEN, 7, 7);
+}
+
+static int absorb(Scene *s) {
+    return coli_cuda_attention_absorb(TENSOR(s, KV_B), s->y, s->x, s->x, s->x, ATTENTION_SHAPE(s));
+}
+
+static int absorb_kvdev(Scene *s) {
+    return coli_cuda_attention_absorb_kvdev(TENSOR(s, KV_B), s->y, s->x, s->x_dev, s->x_dev,
+                                            ATTENTION_SHAPE(s));
+}
+
+static int absorb_batch(Scene *s) {
+    return coli_cuda_attention_absorb_batch(TENSOR(s, KV_B), s->y, s->x, s->x, s->x, s->rows,
+                                            ATTENTION_SHAPE(s));
+}
+
+static int absorb_batch_dev(Scene *s) {
+    return coli_cuda_attention_absorb_batch_dev(TENSOR(s, KV_B), s->y_dev, s->x_dev, s->x_dev,
+                                                s->x_dev, s->rows, ATTENTION_SHAPE(s));
+}
+
+static int project_batch(Scene *s) {
+    return coli_cuda_attention_project_batch(ATTENTION_LAYER(s), s->y, s->x, s->x, s->x, s->rows,
+                                             ATTENTION_SHAPE(s));
+}
+
+static int project_batch_dev(Scene *s) {
+    return coli_cuda_attention_project_batch_dev(ATTENTION_LAYER(s), s->y, s->x_dev, s->x_dev,
+                                                 s->x_dev, s->rows, ATTENTION_SHAPE(s));
+}
+
+static int project_batch_dev_out(Scene *s) {
+    return coli_cuda_attention_project_batch_dev_out(
+        ATTENTION_LAYER(s), s->y_dev, s->x_dev, s->x_dev, s->x_dev, s->rows, ATTENTION_SHAPE(s));
+}
+
+static int project_ragged(Scene *s) {
+    const void *keys[] = {s->x, s->y};
+    const float *caches[] = {s->x, s->x + s->width};
+    int lengths[] = {s->rows + EARLIER_TOKENS, EARLIER_TOKENS / 2};
+    return coli_cuda_attention_project_ragged(ATTENTION_LAYER(s), s->y, s->x, keys, caches, caches,
+                                              lengths, COUNT_OF(keys), ATTENTION_SHAPE(s));
+}
+
+static int delta_step(Scene *s) {
+    static const float SHARES[VALUE_HEADS] = {0.9f, 0.5f, 0.7f, 0.2f};
+    float *ring = s->y + s->width;
+    return coli_cuda_dn_set_state(s->delta, s->x, s->x) &&
+           coli_cuda_dn_step(s->delta, TENSOR(s, DELTA_PROJECTION), NULL,
+                             TENSOR(s, OUTPUT_PROJECTION), s->x, s->y, SHARES, SHARES) &&
+           coli_cuda_dn_get_state(s->delta, ring, ring + CHANNELS * TAPS);
+}
+
+static int pipe_upload(Scene *s) {
+    return coli_cuda_pipe_upload(s->device, s->y_dev, s->x, row_floats(s) * sizeof(float));
+}
+
+static int pipe_download(Scene *s) {
+    return coli_cuda_pipe_download(s->device, s->x_dev, s->y, row_floats(s) * sizeof(float));
+}
+
+static int pipe_copy2d(Scene *s) {
+    return coli_cuda_pipe_copy2d(s->device, s->y_dev, s->width, s->x_dev, ROTATED, ROTATED,
+                                 s->rows);
+}
+
+static int copy_within_device(Scene *s) {
+    return coli_cuda_pipe_peer_copy(s->device, s->y_dev, s->device, s->x_dev,
+                                    row_floats(s) * sizeof(float));
+}
+
+static int copy_across_devices(Scene *s) {
+    return coli_cuda_pipe_peer_copy(s->device, s->y_dev, s->other_device, s->other_dev,
+                                    row_floats(s) * sizeof(float));
+}
+
+static int pipe_gemm(Scene *s) {
+    return coli_cuda_pipe_gemm(TENSOR(s, SQUARE), s->y_dev, s->x_dev, s->rows);
+}
+
+static int pipe_rmsnorm(Scene *s) {
+    return coli_cuda_pipe_rmsnorm(s->device, s->y_dev, s->x_dev, s->x_dev, s->rows, s->width, EPS);
+}
+
+static int pipe_rmsnorm_s(Scene *s) {
+    return coli_cuda_pipe_rmsnorm_s(s->device, s->y_dev, s->x_dev, s->x_dev, s->rows, ROTATED, EPS,
+                                    s->width, s->width);
+}
+
+static int pipe_rope(Scene *s) {
+    return coli_cuda_pipe_rope(s->device, s->y_dev, s->rows_dev, s->rows, s->width, 0, ROTATED, 1,
+                               THETA);
+}
+
+static int pipe_rope_base(Scene *s) {
+    return coli_cuda_pipe_rope_base(s->device, s->y_dev, EARLIER_TOKENS, s->rows, s->width, 0,
+                                    ROTATED, 1, THETA);
+}
+
+static int pipe_silu_mul(Scene *s) {
+    return coli_cuda_pipe_silu_mul(s->device, s->y_dev, s->x_dev, row_floats(s));
+}
+
+static int pipe_add(Scene *s) {
+    return coli_cuda_pipe_add(s->device, s->y_dev, s->x_dev, row_floats(s));
+}
+
+static int pipe_rows_add(Scene *s) {
+    return coli_cuda_pipe_rows_add(s->device, s->y_dev, s->x_dev, s->rows_dev, s->rows, s->width);
+}
+
+/* A driver whose kernels do nothing leaves every score NaN, and the call is then refused after all
+ * its work. Anywhere else that fails `result_hash`, because no output changes. */
+static int pipe_router(Scene *s) {
+    enum { EXPERTS = 16 };
+    int ids[PICKS];
+    int effective;
+    return coli_cuda_pipe_router(s->device, s->x_dev + 1, s->x_dev, s->x_dev, s->width, EXPERTS,
+                                 PICKS, 0, 1, 1, ids, s->y, &effective) ||
+           strstr(coli_cuda_last_error(), "scores are NaN");
+}
+
+const Call CALLS[] = {
+    CALL(matmul),
+    CALL(expert_mlp),
+    CALL(shared_mlp),
+    CALL(expert_group),
+    CALL(pinned_group),
+    CALL(issue_and_take),
+    CALL(resident_issue_and_take),
+    CALL(moe),
+    CALL(moe_across_devices),
+    CALL(pipe_moe),
+    CALL(matmul_mxfp4),
+    CALL(expert_mxfp4),
+    CALL(absorb),
+    CALL(absorb_kvdev),
+    CALL(absorb_batch),
+    CALL(absorb_batch_dev),
+    CALL(project_batch),
+    CALL(project_batch_dev),
+    CALL(project_batch_dev_out),
+    CALL(project_ragged, .adapts = true),
+    CALL(delta_step),
+    CALL(pipe_upload),
+    CALL(pipe_download),
+    CALL(pipe_copy2d),
+    CALL(copy_within_device),
+    CALL(copy_across_devices),
+    CALL(pipe_gemm),
+    CALL(pipe_rmsnorm),
+    CALL(pipe_rmsnorm_s),
+    CALL(pipe_rope),
+    CALL(pipe_rope_base),
+    CALL(pipe_silu_mul),
+    CALL(pipe_add),
+    CALL(pipe_rows_add),
+    CALL(pipe_router),
+};
+
+const int CALL_COUNT = COUNT_OF(CALLS);
+
+const Call *call_named(const char *name) {
+    for (const Call *call = CALLS; call < CALLS + CALL_COUNT; call++) {
+        if (strcmp(call->name, name) == 0) {
+            return call;
+        }
+    }
+    failed("no call is named %s", name);
+    exit(EXIT_FAILURE);
+}

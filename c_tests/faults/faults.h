@@ -1,0 +1,49 @@
+/* The sections of the program that runs on the stand-in driver, and what they share. */
+#ifndef FAULTS_H
+#define FAULTS_H
+
+#include "../exercise/calls.h"
+#include "../stand_in/stand_in.h"
+
+/* NULL until a stand-in is loaded. */
+extern StandIn *driver;
+
+/* Opens a file of the folder `stand-in`, which lies beside this program's. */
+void *open_beside(const char *name);
+
+/* The library then finds this file under the driver's name, whatever driver the machine has. */
+void load_stand_in(const char *name);
+void load_usual_stand_in(void);
+
+/* Opens both GPUs, and returns what the library does. */
+int open_gpus(void);
+
+void open_gpus_with(Scene *scene);
+
+/* Shuts down, after which nothing may be left in the driver. */
+void check_clean_shutdown(void);
+void check_nothing_left(void);
+
+/* Runs `body` in a new process, which must exit normally, in time, with no failed check. */
+void check_in_child(const char *name, void (*body)(void));
+
+/* The calls that make, change or ask about resources. */
+extern const Call UPKEEP[];
+extern const int UPKEEP_COUNT;
+
+void unusable_drivers(void);
+void closed_stderr(void);
+void loading_and_unloading(void);
+void fork_among_busy_threads(void);
+void ways_to_exit(void);
+
+void faults_in_init(void);
+void faults_in_upkeep(void);
+void faults_in_small_calls(void);
+void faults_in_large_calls(void);
+void faults_without_virtual_memory(void);
+
+void full_heap(void);
+void heap_fallback(void);
+
+#endif

@@ -1,0 +1,75 @@
+/* Loading the stand-in, checking what is left in it, and running tests in processes of their own.
+ */
+#include <dlfcn.h>
+#include <libgen.h>
+#include <limits.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "faults.h"
+
+StandIn *driver;
+
+void *open_beside(const char *name) {
+    char program[PATH_MAX] = "";
+    char path[2 * PATH_MAX];
+    CHECK(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
+    snprintf(path, sizeof path, "%s/../stand-in/%s", dirname(program), name);
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library) {
+        failed("%s", dlerror());
+        exit(EXIT_FAILURE);
+    }
+    return library;
+}
+
+void load_stand_in(const char *name) {
+    driver = dlsym(open_beside(name), "stand_in");
+}
+
+void load_usual_stand_in(void) {
+    load_stand_in("libcuda.so.1");
+}
+
+int open_gpus(void) {
+    return coli_cuda_init((int[]){0, 1}, STAND_IN_GPUS);
+}
+
+void open_gpus_with(Scene *scene) {
+    CHECK_OK(open_gpus() && send_codebooks());
+    open_scene(scene);
+}
+
+void check_nothing_left(void) {
+    for (ObjectKind kind = 0; kind < OBJECT_KINDS; kind++) {
+        CHECK_THAT(driver->live[kind] == 0, "%d objects of kind %d are live", driver->live[kind],
+                   kind);
+    }
+    CHECK_THAT(driver->abandoned == 0, "%d objects were never freed", driver->abandoned);
+    CHECK_THAT(driver->misuses == 0, "the driver was misused %d times", driver->misuses);
+    CHECK(driver->context_depth() == 0);
+    driver->abandoned = driver->misuses = 0;
+}
+
+void check_clean_shutdown(void) {
+    check_tensor_stats(ALL_DEVICES, 0, 0);
+    CHECK_THAT(driver->live[MAPPING] <= STAND_IN_GPUS, "%d extents are mapped with no tensor",
+               driver->live[MAPPING]);
+    coli_cuda_shutdown();
+    check_nothing_left();
+}
+
+void check_in_child(const char *name, void (*body)(void)) {
+    enum { SECONDS = 120 };
+    describe_case("%s", name);
+    pid_t child = fork();
+    if (child == 0) {
+        alarm(SECONDS);
+        take_tally();
+        body();
+        exit(take_tally().failures ? EXIT_FAILURE : EXIT_SUCCESS);
+    }
+    int status = -1;
+    CHECK(child > 0 && waitpid(child, &status, 0) == child);
+    CHECK_THAT(status == 0, "the child ended with status %#x", status);
+}

@@ -1,0 +1,60 @@
+/* The CUDA backend on the stand-in driver, which needs no GPU and fails on request. */
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "../exercise/model.h"
+#include "faults.h"
+
+static void random_sequences(void) {
+    load_usual_stand_in();
+    check_random_sequences(quick_run() ? 2 : 100, 300);
+    check_nothing_left();
+}
+
+/* Asked in a child, because the library keeps the first driver that it finds. */
+static bool has_kernels(void) {
+    pid_t child = fork();
+    if (child == 0) {
+        load_usual_stand_in();
+        _exit(!coli_cuda_available_device_count() &&
+                      strstr(coli_cuda_last_error(), "no GPU kernels")
+                  ? EXIT_SKIPPED
+                  : EXIT_SUCCESS);
+    }
+    int status = 0;
+    waitpid(child, &status, 0);
+    return !WIFEXITED(status) || WEXITSTATUS(status) != EXIT_SKIPPED;
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {
+        /* These fork, and so must come before this process has a driver. */
+        SECTION(unusable_drivers),
+        SECTION(closed_stderr),
+        SECTION(loading_and_unloading),
+#ifndef __SANITIZE_ADDRESS__
+        /* The sanitizer's allocator can be left locked in the child. */
+        SECTION(fork_among_busy_threads),
+#endif
+        SECTION(ways_to_exit),
+
+        SECTION(faults_in_init),
+        SECTION(faults_in_upkeep),
+        SECTION(faults_in_small_calls),
+        SECTION(faults_in_large_calls),
+        SECTION(faults_without_virtual_memory),
+        SECTION(full_heap),
+        SECTION(heap_fallback),
+        SECTION(random_sequences),
+    };
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    setenv("COLI_CUDA_BACKEND", "cuda", true);
+    setenv("COLI_CUDA_LOG", "off", true);
+    unsetenv("COLI_CUDA_DEVICE_MAP");
+    reset_codebooks();
+    if (!has_kernels()) {
+        report_skip("on the stand-in driver", "this build has no GPU kernels");
+        return EXIT_SKIPPED;
+    }
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

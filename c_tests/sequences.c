@@ -1,0 +1,16 @@
+/* Random sequences of valid and invalid calls, against a model of the statistics. */
+#include "exercise/model.h"
+#include "support/support.h"
+
+static void random_sequences(void) {
+    /* A GPU takes a fraction of a second to open, which a sequence does about four times. */
+    bool many = on_cpu_backend() && !quick_run();
+    coli_cuda_shutdown();
+    check_random_sequences(many ? 200 : 2, 300);
+}
+
+int main(void) {
+    static const Section SECTIONS[] = {SECTION(random_sequences)};
+    start_session(2);
+    return run_sections(SECTIONS, COUNT_OF(SECTIONS));
+}

@@ -1,0 +1,124 @@
+/* GPUs that look like an H100, their contexts, and modules that have every kernel. */
+#include <stdio.h>
+
+#include "driver.h"
+
+enum { MAX_DEPTH = 8, ARCHITECTURE = 90, MULTIPROCESSORS = 132 };
+
+static _Thread_local int stack[MAX_DEPTH];
+static _Thread_local int depth;
+
+int context_depth(void) {
+    return depth;
+}
+
+int current_gpu(void) {
+    return stack[depth - 1];
+}
+
+static Key context_of(int gpu) {
+    return gpu + 1;
+}
+
+EXPORT Status cuInit(unsigned flags) {
+    BEGIN(NEEDS_NO_CONTEXT);
+    REQUIRE(flags == 0);
+    return SUCCESS;
+}
+
+EXPORT Status cuDeviceGetCount(int *count) {
+    BEGIN(NEEDS_NO_CONTEXT);
+    *count = STAND_IN_GPUS;
+    return SUCCESS;
+}
+
+EXPORT Status cuDeviceGet(int *gpu, int ordinal) {
+    BEGIN(NEEDS_NO_CONTEXT);
+    REQUIRE(0 <= ordinal && ordinal < STAND_IN_GPUS);
+    *gpu = ordinal;
+    return SUCCESS;
+}
+
+EXPORT Status cuDeviceGetName(char *name, int capacity, int gpu) {
+    BEGIN(NEEDS_NO_CONTEXT);
+    snprintf(name, capacity, "Stand-in %d", gpu);
+    return SUCCESS;
+}
+
+EXPORT Status cuDeviceGetAttribute(int *value, int attribute, int gpu) {
+    enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75 };
+    BEGIN(NEEDS_NO_CONTEXT);
+    REQUIRE(0 <= gpu && gpu < STAND_IN_GPUS);
+    *value = attribute == MULTIPROCESSOR_COUNT ? MULTIPROCESSORS
+             : attribute == CAPABILITY_MAJOR   ? ARCHITECTURE / 10
+                                               : 0;
+    return SUCCESS;
+}
+
+/* Each reference is an object of its own. */
+EXPORT Status cuDevicePrimaryCtxRetain(Key *context, int gpu) {
+    BEGIN(NEEDS_NO_CONTEXT);
+    *context = create(CONTEXT, context_of(gpu), gpu, 0)->key;
+    return SUCCESS;
+}
+
+EXPORT Status cuDevicePrimaryCtxRelease_v2(int gpu) {
+    BEGIN(RELEASES);
+    REQUIRE(destroy(find(CONTEXT, context_of(gpu))));
+    if (stand_in.live[CONTEXT] == 0) {
+        abandon_all();
+        stand_in.lost = SUCCESS;
+    }
+    return status;
+}
+
+EXPORT Status cuCtxPushCurrent_v2(Key context) {
+    BEGIN(SWITCHES_CONTEXT);
+    REQUIRE(find(CONTEXT, context) && depth < MAX_DEPTH);
+    stack[depth++] = find(CONTEXT, context)->gpu;
+    return SUCCESS;
+}
+
+EXPORT Status cuCtxPopCurrent_v2(Key *context) {
+    BEGIN(RELEASES);
+    REQUIRE(depth > 0);
+    *context = context_of(stack[--depth]);
+    return status;
+}
+
+EXPORT Status cuModuleLoadData(Key *module, const void *image) {
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(image && (uintptr_t)image % sizeof(Key) == 0);
+    *module = create(MODULE, 0, current_gpu(), 0)->key;
+    return SUCCESS;
+}
+
+EXPORT Status cuModuleUnload(Key module) {
+    BEGIN(RELEASES);
+    REQUIRE(destroy(find(MODULE, module)));
+    return status;
+}
+
+/* A function's handle is its module's. */
+EXPORT Status cuModuleGetFunction(Key *function, Key module, const char *name) {
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(find(MODULE, module) && *name);
+    *function = module;
+    return SUCCESS;
+}
+
+EXPORT Status cuFuncGetAttribute(int *value, int attribute, Key function) {
+    enum { PTX_VERSION = 5 };
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(find(MODULE, function));
+    *value = attribute == PTX_VERSION ? ARCHITECTURE : 0;
+    return SUCCESS;
+}
+
+EXPORT Status cuFuncSetAttribute(Key function, int attribute, int value) {
+    enum { DYNAMIC_SHARED_BYTES = 8, MAX_SHARED_BYTES = 227 << 10 };
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(find(MODULE, function));
+    REQUIRE(attribute != DYNAMIC_SHARED_BYTES || value <= MAX_SHARED_BYTES);
+    return SUCCESS;
+}

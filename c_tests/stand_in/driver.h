@@ -1,0 +1,67 @@
+/* What the parts of the stand-in share. */
+#ifndef DRIVER_H
+#define DRIVER_H
+
+#include <stdint.h>
+
+#include "stand_in.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+extern EXPORT StandIn stand_in;
+
+/* A handle or an address. Handles are never reused. */
+typedef uint64_t Key;
+
+enum { MAX_STREAMS = 16 };
+
+/* For each stream, the number of its latest work that a point in time comes after. */
+typedef struct {
+    long work[MAX_STREAMS];
+} Clock;
+
+typedef struct Object {
+    struct Object *next;
+    ObjectKind kind;
+    Key key;
+    int gpu;
+    size_t bytes;
+    /* Streams and events. */
+    Clock clock;
+    int stream_slot;
+    bool was_queried;
+} Object;
+
+/* Opens every driver function: takes the lock until it returns, and fails it if that is due. */
+#define BEGIN(role)                                                                                \
+    __attribute__((cleanup(leave))) Status status = enter(__func__, role);                         \
+    if (status != SUCCESS && role != RELEASES)                                                     \
+    return status
+
+#define REQUIRE(condition)                                                                         \
+    if (!(condition))                                                                              \
+    return misuse(__func__, #condition)
+
+Status enter(const char *function, Role role);
+void leave(Status *status);
+Status misuse(const char *function, const char *requirement);
+
+/* A `key` of 0 asks for a new handle. */
+Object *create(ObjectKind kind, Key key, int gpu, size_t bytes);
+Object *find(ObjectKind kind, Key key);
+Object *find_range(ObjectKind kind, Key start, size_t bytes);
+/* Returns whether there was an object. */
+bool destroy(Object *object);
+void abandon_all(void);
+
+/* What an allocation takes from the device: a large one is rounded up to pages. */
+size_t cost_of(size_t bytes);
+
+/* The memory of any kind that holds the whole range. */
+Object *find_memory(Key start, size_t bytes);
+
+int context_depth(void);
+int current_gpu(void);
+bool is_busy(void);
+
+#endif

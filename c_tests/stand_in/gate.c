@@ -1,0 +1,59 @@
+/* What every driver call passes first: the lock, the faults, and the rules for all calls. */
+#include <pthread.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "driver.h"
+
+StandIn stand_in = {
+    .total_bytes = (size_t)1 << 30, .is_busy = is_busy, .context_depth = context_depth};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+Status misuse(const char *function, const char *requirement) {
+    printf("  the stand-in driver's %s requires %s\n", function, requirement);
+    stand_in.misuses++;
+    return INVALID_VALUE;
+}
+
+static Status broken_status(const char *function) {
+    const char *broken = stand_in.broken_function;
+    return !broken || strcmp(broken, function) == 0 ? stand_in.broken_status : SUCCESS;
+}
+
+static Status injected_status(const char *function, Role role) {
+    Fault *fault = &stand_in.fault;
+    if (fault->countdown > 0 && --fault->countdown == 0) {
+        fault->function = function;
+        fault->role = role;
+        if (!fault->sticky) {
+            return fault->status;
+        }
+        stand_in.lost = fault->status;
+    }
+    return role == SWITCHES_CONTEXT ? SUCCESS : stand_in.lost;
+}
+
+Status enter(const char *function, Role role) {
+    pthread_mutex_lock(&lock);
+    stand_in.calls++;
+    if ((role == NEEDS_CONTEXT || role == DRIVES_WORK) && context_depth() == 0) {
+        return misuse(function, "a current context");
+    }
+    Status broken = broken_status(function);
+    return broken != SUCCESS ? broken : injected_status(function, role);
+}
+
+void leave(Status *status) {
+    (void)status;
+    pthread_mutex_unlock(&lock);
+}
+
+/* The toolkit's stub fails this function like any other, and leaves `text` alone. */
+EXPORT Status cuGetErrorString(Status status, const char **text) {
+    if (broken_status(__func__) != SUCCESS) {
+        return broken_status(__func__);
+    }
+    *text = status == UNHEARD_OF ? NULL : "the stand-in's reason";
+    return *text ? SUCCESS : INVALID_VALUE;
+}

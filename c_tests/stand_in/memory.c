@@ -1,0 +1,165 @@
+/* Device memory, pinned memory and reserved addresses, all as host pages that cost nothing until
+ * they are touched. */
+#include <sys/mman.h>
+
+#include "driver.h"
+
+static Key map_pages(Key at, size_t bytes, int protection) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (at ? MAP_FIXED : 0);
+    void *pages = mmap((void *)at, bytes, protection, flags, -1, 0);
+    return pages == MAP_FAILED ? 0 : (Key)pages;
+}
+
+static Status allocate(ObjectKind kind, Key *address, size_t bytes) {
+    REQUIRE(bytes > 0);
+    *address = map_pages(0, bytes, kind == RESERVATION ? PROT_NONE : PROT_READ | PROT_WRITE);
+    return *address && create(kind, *address, current_gpu(), bytes) ? SUCCESS : OUT_OF_MEMORY;
+}
+
+static size_t free_bytes(void) {
+    size_t used = stand_in.used_bytes[current_gpu()];
+    return used < stand_in.total_bytes ? stand_in.total_bytes - used : 0;
+}
+
+/* Memory that is mapped in pieces is one range to a copy. */
+static Object *find_mapped(Key start, size_t bytes) {
+    Object *first = find_range(MAPPING, start, 1);
+    Object *last = first;
+    while (last && last->key + last->bytes < start + bytes) {
+        last = find(MAPPING, last->key + last->bytes);
+    }
+    return last ? first : NULL;
+}
+
+Object *find_memory(Key start, size_t bytes) {
+    Object *memory = find_mapped(start, bytes);
+    for (ObjectKind kind = DEVICE_MEMORY; !memory && kind <= REGISTRATION; kind++) {
+        memory = find_range(kind, start, bytes);
+    }
+    return memory;
+}
+
+EXPORT Status cuMemGetInfo_v2(size_t *free, size_t *total) {
+    BEGIN(NEEDS_CONTEXT);
+    *free = free_bytes();
+    *total = stand_in.total_bytes;
+    return SUCCESS;
+}
+
+EXPORT Status cuMemAlloc_v2(Key *address, size_t bytes) {
+    BEGIN(NEEDS_CONTEXT);
+    return cost_of(bytes) <= free_bytes() ? allocate(DEVICE_MEMORY, address, bytes) : OUT_OF_MEMORY;
+}
+
+EXPORT Status cuMemFree_v2(Key address) {
+    BEGIN(RELEASES);
+    REQUIRE(destroy(find(DEVICE_MEMORY, address)));
+    return status;
+}
+
+EXPORT Status cuMemHostAlloc(Key *host, size_t bytes, unsigned flags) {
+    (void)flags;
+    BEGIN(NEEDS_CONTEXT);
+    return allocate(PINNED_MEMORY, host, bytes);
+}
+
+EXPORT Status cuMemHostGetDevicePointer_v2(Key *address, Key host, unsigned flags) {
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(find_memory(host, 1) && flags == 0);
+    *address = host;
+    return SUCCESS;
+}
+
+EXPORT Status cuMemFreeHost(Key host) {
+    BEGIN(RELEASES);
+    REQUIRE(destroy(find(PINNED_MEMORY, host)));
+    return status;
+}
+
+EXPORT Status cuMemHostRegister_v2(Key host, size_t bytes, unsigned flags) {
+    (void)flags;
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(!find_memory(host, 1));
+    create(REGISTRATION, host, current_gpu(), bytes);
+    return SUCCESS;
+}
+
+EXPORT Status cuMemHostUnregister(Key host) {
+    BEGIN(RELEASES);
+    REQUIRE(destroy(find(REGISTRATION, host)));
+    return status;
+}
+
+EXPORT Status cuPointerGetAttributes(unsigned count, const int *wanted, void **values,
+                                     Key address) {
+    enum { MEMORY_TYPE = 2, DEVICE_ORDINAL = 9, RANGE_START = 11, RANGE_SIZE = 12 };
+    enum { UNKNOWN, ON_HOST, ON_DEVICE };
+    BEGIN(NEEDS_CONTEXT);
+    const Object *found = find_memory(address, 1);
+    Object memory = found ? *found : (Object){0};
+    bool on_host = memory.kind == PINNED_MEMORY || memory.kind == REGISTRATION;
+    for (unsigned i = 0; i < count; i++) {
+        if (wanted[i] == MEMORY_TYPE) {
+            *(int *)values[i] = !found ? UNKNOWN : on_host ? ON_HOST : ON_DEVICE;
+        } else if (wanted[i] == DEVICE_ORDINAL) {
+            *(int *)values[i] = memory.gpu;
+        } else {
+            REQUIRE(wanted[i] == RANGE_START || wanted[i] == RANGE_SIZE);
+            *(Key *)values[i] = wanted[i] == RANGE_START ? memory.key : memory.bytes;
+        }
+    }
+    return SUCCESS;
+}
+
+EXPORT Status cuMemAddressReserve(Key *start, size_t bytes, size_t alignment, Key at, Key flags) {
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(bytes % DRIVER_PAGE_BYTES == 0 && alignment == 0 && at == 0 && flags == 0);
+    return allocate(RESERVATION, start, bytes);
+}
+
+EXPORT Status cuMemAddressFree(Key start, size_t bytes) {
+    BEGIN(RELEASES);
+    Object *reservation = find(RESERVATION, start);
+    REQUIRE(reservation && reservation->bytes == bytes);
+    destroy(reservation);
+    return status;
+}
+
+EXPORT Status cuMemCreate(Key *memory, size_t bytes, const void *properties, Key flags) {
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(bytes % DRIVER_PAGE_BYTES == 0 && properties && flags == 0);
+    if (bytes > free_bytes()) {
+        return OUT_OF_MEMORY;
+    }
+    *memory = create(PHYSICAL_MEMORY, 0, current_gpu(), bytes)->key;
+    return SUCCESS;
+}
+
+EXPORT Status cuMemRelease(Key memory) {
+    BEGIN(RELEASES);
+    REQUIRE(destroy(find(PHYSICAL_MEMORY, memory)));
+    return status;
+}
+
+EXPORT Status cuMemMap(Key start, size_t bytes, size_t offset, Key memory, Key flags) {
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(find(PHYSICAL_MEMORY, memory) && offset == 0 && flags == 0);
+    REQUIRE(find_range(RESERVATION, start, bytes) && !find_range(MAPPING, start, 1));
+    create(MAPPING, start, current_gpu(), bytes);
+    return SUCCESS;
+}
+
+EXPORT Status cuMemSetAccess(Key start, size_t bytes, const void *descriptions, size_t count) {
+    BEGIN(NEEDS_CONTEXT);
+    REQUIRE(find_mapped(start, bytes) && descriptions && count > 0);
+    return map_pages(start, bytes, PROT_READ | PROT_WRITE) ? SUCCESS : OUT_OF_MEMORY;
+}
+
+EXPORT Status cuMemUnmap(Key start, size_t bytes) {
+    BEGIN(RELEASES);
+    Object *mapping = find(MAPPING, start);
+    REQUIRE(mapping && mapping->bytes == bytes);
+    destroy(mapping);
+    map_pages(start, bytes, PROT_NONE);
+    return status;
+}

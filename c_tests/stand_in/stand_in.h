@@ -1,0 +1,88 @@
+/* A stand-in for libcuda.so.1: host memory is device memory, copies copy, and kernels do nothing.
+ * Tests steer it and read its counts through the one variable that it exports, `stand_in`. */
+#ifndef STAND_IN_H
+#define STAND_IN_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+enum { STAND_IN_GPUS = 2, DRIVER_PAGE_BYTES = 2 << 20 };
+
+/* The driver's own numbers, but for the last, which no driver has. */
+typedef enum {
+    SUCCESS = 0,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    DEINITIALIZED = 4,
+    STUB_LIBRARY = 34,
+    NO_DEVICE = 100,
+    NO_BINARY_FOR_GPU = 209,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    ILLEGAL_ADDRESS = 700,
+    NOT_SUPPORTED = 801,
+    UNHEARD_OF = 31337,
+} Status;
+
+typedef enum {
+    CONTEXT,
+    MODULE,
+    STREAM,
+    EVENT,
+    DEVICE_MEMORY,
+    PINNED_MEMORY,
+    REGISTRATION,
+    RESERVATION,
+    PHYSICAL_MEMORY,
+    MAPPING,
+    OBJECT_KINDS
+} ObjectKind;
+
+typedef enum {
+    NEEDS_NO_CONTEXT,
+    NEEDS_CONTEXT,
+    /* Works on a lost device too. */
+    SWITCHES_CONTEXT,
+    /* Queues work, orders it or waits for it. Results are wrong if a failure is ignored. */
+    DRIVES_WORK,
+    /* Takes effect even when it reports a failure, so that whatever stays live was never freed. */
+    RELEASES,
+} Role;
+
+typedef struct {
+    /* The call that counts this down to zero fails. */
+    int countdown;
+    Status status;
+    /* The device is then lost: later calls fail too, until every context has been released. */
+    bool sticky;
+    /* Set once it has happened. */
+    const char *function;
+    Role role;
+} Fault;
+
+typedef struct {
+    Fault fault;
+    /* The status of a sticky fault, while it lasts. */
+    Status lost;
+    /* Unless this is SUCCESS, the named function always fails with it, or every function does. */
+    Status broken_status;
+    const char *broken_function;
+    /* Of each GPU. */
+    size_t total_bytes;
+
+    size_t used_bytes[STAND_IN_GPUS];
+    long calls;
+    /* Launches and copies that were accepted. */
+    long work;
+    int live[OBJECT_KINDS];
+    /* Objects that were still live when the last context was released. */
+    int abandoned;
+    /* Calls that a real driver would refuse or crash on. Each is printed. */
+    int misuses;
+    /* Whether there is work that nobody has waited for. */
+    bool (*is_busy)(void);
+    /* The contexts on the calling thread's stack. */
+    int (*context_depth)(void);
+} StandIn;
+
+#endif
