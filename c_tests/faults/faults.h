@@ -43,6 +43,7 @@ void faults_in_small_calls(void);
 void faults_in_large_calls(void);
 void faults_without_virtual_memory(void);
 
+void warm_calls(void);
 void full_heap(void);
 void heap_fallback(void);
 

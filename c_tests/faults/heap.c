@@ -1,4 +1,5 @@
-/* A device that fills up, with tensors in the heap and, without virtual memory, on their own. */
+/* What calls take from the driver, and a device that fills up: with tensors in the heap and,
+ * without virtual memory, on their own. */
 #include "faults.h"
 
 enum { MAX_TENSORS = 200, MAX_CRUMBS = 4096 };
@@ -77,6 +78,22 @@ static void check_full_device(bool has_heap) {
     check_nothing_left();
     free_scene(&scene);
     free_matrix(&filler);
+}
+
+void warm_calls(void) {
+    load_usual_stand_in();
+    Scene scene = random_scene(0, 3, MIN_SCENE_WIDTH);
+    open_gpus_with(&scene);
+    for (const Call *call = CALLS; call < CALLS + CALL_COUNT; call++) {
+        describe_call("%s", call->name);
+        CHECK_OK(call->make(&scene));
+        long created = driver->created;
+        CHECK_OK(call->make(&scene));
+        CHECK_THAT(driver->created == created, "made %ld objects", driver->created - created);
+    }
+    close_scene(&scene);
+    check_clean_shutdown();
+    free_scene(&scene);
 }
 
 void full_heap(void) {

@@ -43,6 +43,7 @@ int main(void) {
         SECTION(faults_in_small_calls),
         SECTION(faults_in_large_calls),
         SECTION(faults_without_virtual_memory),
+        SECTION(warm_calls),
         SECTION(full_heap),
         SECTION(heap_fallback),
         SECTION(random_sequences),

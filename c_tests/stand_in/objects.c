@@ -25,6 +25,7 @@ Object *create(ObjectKind kind, Key key, int gpu, size_t bytes) {
     }
     *object = (Object){objects, kind, key ? key : ++handles, gpu, .bytes = bytes};
     stand_in.live[kind]++;
+    stand_in.created++;
     stand_in.used_bytes[gpu] += device_bytes(object);
     return objects = object;
 }

@@ -75,6 +75,8 @@ typedef struct {
     /* Launches and copies that were accepted. */
     long work;
     int live[OBJECT_KINDS];
+    /* Objects of any kind, live or not. */
+    long created;
     /* Objects that were still live when the last context was released. */
     int abandoned;
     /* Calls that a real driver would refuse or crash on. Each is printed. */
