@@ -27,7 +27,7 @@ type Attention struct {
 // Forward attends with every array on the host, so it copies the cache on each call.
 func (a Attention) Forward(out, q, latent, rope []float32) error {
 	var c checker
-	args := c.attention(a, len(out), len(q), len(latent), len(rope))
+	args := c.attention(a, a.contextWidth(), len(out), len(q), len(latent), len(rope))
 	if c.err != nil {
 		return c.err
 	}
@@ -39,7 +39,7 @@ func (a Attention) Forward(out, q, latent, rope []float32) error {
 // Decode attends from one query on the host to a cache on the device of KVB.
 func (a Attention) Decode(out, q []float32, latent, rope View) error {
 	var c checker
-	args := c.attention(a, len(out), len(q), latent.length, rope.length)
+	args := c.attention(a, a.contextWidth(), len(out), len(q), latent.length, rope.length)
 	if args.S != 1 {
 		c.fail("Decode takes one query, got %d", args.S)
 	}
@@ -54,7 +54,7 @@ func (a Attention) Decode(out, q []float32, latent, rope View) error {
 // ForwardDevice queues Forward on views of the device of KVB. out must not overlap the others.
 func (a Attention) ForwardDevice(out, q, latent, rope View) error {
 	var c checker
-	args := c.attention(a, out.length, q.length, latent.length, rope.length)
+	args := c.attention(a, a.contextWidth(), out.length, q.length, latent.length, rope.length)
 	if c.err != nil {
 		return c.err
 	}
@@ -63,23 +63,37 @@ func (a Attention) ForwardDevice(out, q, latent, rope View) error {
 	})
 }
 
+func (a Attention) contextWidth() int { return a.Heads * a.ValueDim }
+
 // attention checks the lengths of the four arrays, and derives S and T from them.
-func (c *checker) attention(a Attention, outLen, qLen, latentLen, ropeLen int) C.shim_attention {
+func (c *checker) attention(a Attention, outWidth, outLen, qLen, latentLen, ropeLen int) C.shim_attention {
+	args := c.queries(a, outWidth, outLen, qLen)
+	args.T = c.cache(args, latentLen, ropeLen)
+	return args
+}
+
+// queries checks the layer and the lengths of q and out, and fills in all but T.
+func (c *checker) queries(a Attention, outWidth, outLen, qLen int) C.shim_attention {
 	latentDim := c.tensor("KVB", a.KVB).In
 	c.size("Heads", a.Heads)
 	c.size("KeyDim", a.KeyDim)
 	c.size("RopeDim", a.RopeDim)
 	c.size("ValueDim", a.ValueDim)
 	queries := c.rows("q", qLen, a.Heads*(a.KeyDim+a.RopeDim))
-	c.shape("out", outLen, queries, a.Heads*a.ValueDim)
-	tokens := c.rows("latent", latentLen, latentDim)
-	c.shape("rope", ropeLen, tokens, a.RopeDim)
+	c.shape("out", outLen, queries, outWidth)
 	if c.err != nil {
 		return C.shim_attention{}
 	}
 	return C.shim_attention{
 		kv_b: a.KVB.handle, scale: C.float(a.Scale),
-		S: C.int(queries), T: C.int(tokens), H: C.int(a.Heads), K: C.int(latentDim),
+		S: C.int(queries), H: C.int(a.Heads), K: C.int(latentDim),
 		Q: C.int(a.KeyDim), R: C.int(a.RopeDim), V: C.int(a.ValueDim),
 	}
+}
+
+// cache checks that latent and rope hold the same tokens, and returns how many.
+func (c *checker) cache(args C.shim_attention, latentLen, ropeLen int) C.int {
+	tokens := c.rows("latent", latentLen, int(args.K))
+	c.shape("rope", ropeLen, tokens, int(args.R))
+	return C.int(tokens)
 }

@@ -34,11 +34,11 @@ func (f fixture) attention(format colicuda.Format) attentionCase {
 // apply expands every token's keys and values, which the library avoids.
 func (a attentionCase) apply(q []float32) (out []float64) {
 	expanded := mapRows(a.latent, latentDim, a.kvb.apply)
-	queries := len(q) / qWidth
+	queries, tokens := len(q)/qWidth, len(a.latent)/latentDim
 	for row := 0; row < queries*heads; row++ {
 		query := widen(q[row*(keyDim+ropeDim):][:keyDim+ropeDim])
 		sum, total := make([]float64, valueDim), 0.0
-		for token := 0; token <= cachedTokens-queries+row/heads; token++ {
+		for token := 0; token <= tokens-queries+row/heads; token++ {
 			kv := expanded[(token*heads+row%heads)*(keyDim+valueDim):][:keyDim+valueDim]
 			score := dot(query[:keyDim], kv) + dot(query[keyDim:], widen(a.rope[token*ropeDim:]))
 			weight := math.Exp(scoreScale * score)

@@ -1,6 +1,6 @@
 package colicuda
 
-// #include "shim.h"
+// #include "shim_views.h"
 import "C"
 
 import (
@@ -10,7 +10,8 @@ import (
 
 const floatBytes = 4
 
-// Buffer is an array of float32 in device memory. Operations take a View of it.
+// Buffer is an array of float32 in device memory. Operations take a View of it, and View.Ints
+// makes it an array of int32.
 type Buffer struct {
 	address C.uintptr_t
 	device  Device

@@ -39,3 +39,35 @@ func TestBufferLifetime(t *testing.T) {
 	succeeds(t, buffer.Close())
 	failsAs(t, view.Upload([]float32{1}), colicuda.ErrClosed)
 }
+
+func TestIntViews(t *testing.T) {
+	open(t)
+	// As floats, these are a signalling NaN, a subnormal and -0, whose bits a copy must keep.
+	values := []int32{0x7f800001, 1, math.MinInt32}
+	whole := residentInts(t, 7, 0, 0, 0)
+	tail, err := whole.Slice(1, whole.Len())
+	succeeds(t, err)
+	succeeds(t, tail.CopyFrom(residentInts(t, values...)))
+	got := make([]int32, 4)
+	succeeds(t, whole.Download(got))
+	same(t, got, append([]int32{7}, values...))
+	fails(t, tail.Upload(got), "src has length 4, want 3")
+	fails(t, tail.CopyFrom(whole), "src has length 4, want 3")
+	fails(t, colicuda.IntView{}.CopyFrom(colicuda.IntView{}), "does not come from Alloc")
+}
+
+func TestArraysMayLieBesidePointers(t *testing.T) {
+	open(t)
+	host := &struct {
+		pointer *int
+		weights [1]byte
+		values  [1]float32
+	}{new(int), [1]byte{2}, [1]float32{3}}
+	tensor, err := device.Upload(colicuda.Spec{Format: colicuda.Q8, In: 1, Out: 1}, host.weights[:], host.values[:])
+	succeeds(t, err)
+	closeLater(t, tensor)
+	view := resident(t, device, host.values[:])
+	succeeds(t, view.Add(view))
+	succeeds(t, view.Download(host.values[:]))
+	equal(t, host.values[0], 6)
+}

@@ -7,10 +7,11 @@ import (
 	"errors"
 	"runtime"
 	"strings"
+	"unsafe"
 )
 
 var (
-	// ErrClosed is matched, with errors.Is, by the error for a closed Tensor or Buffer.
+	// ErrClosed is matched, with errors.Is, by the error for anything that has been closed.
 	ErrClosed = errors.New("already closed")
 
 	// ErrOutOfMemory is matched, with errors.Is, by the error for a failed allocation.
@@ -31,7 +32,7 @@ func (e libraryError) Is(target error) bool {
 	case ErrOutOfMemory:
 		return strings.Contains(string(e), ": out of memory")
 	case ErrClosed:
-		// The tensor was closed between this package's check and the call.
+		// The handle was closed between this package's check and the call.
 		return strings.Contains(string(e), "is a stale handle")
 	}
 	return false
@@ -51,10 +52,29 @@ func call[T result](function func() T) error {
 	return libraryError(C.GoString(C.coli_cuda_last_error()))
 }
 
-// floats returns the start of a slice, or NULL for an empty one.
-func floats(values []float32) *C.float {
+// start returns the address of a slice's first element as a pointer to a C type, or NULL for an
+// empty slice. Given an unsafe.Pointer, cgo would refuse an array in a struct that holds pointers.
+func start[To, From any](values []From) *To {
 	if len(values) == 0 {
 		return nil
 	}
-	return (*C.float)(&values[0])
+	return (*To)(unsafe.Pointer(&values[0]))
+}
+
+func floats(values []float32) *C.float { return start[C.float](values) }
+
+// flag returns a bool as C takes it.
+func flag(set bool) C.int {
+	if set {
+		return 1
+	}
+	return 0
+}
+
+// factor returns the value of an optional scale, which is 1 when left out.
+func factor(scale float32) C.float {
+	if scale == 0 {
+		return 1
+	}
+	return C.float(scale)
 }

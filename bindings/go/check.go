@@ -22,9 +22,16 @@ func (c *checker) size(name string, value int) {
 	}
 }
 
+// integer checks that a value of either sign fits a C int.
+func (c *checker) integer(name string, value int) {
+	if value != int(int32(value)) {
+		c.fail("%s must fit 32 bits, got %d", name, value)
+	}
+}
+
 // ordinal checks that a device keeps its identity as a C int.
 func (c *checker) ordinal(d Device) {
-	if d < 0 || d > math.MaxInt32 {
+	if !d.inRange() {
 		c.fail("device %d is out of range", d)
 	}
 }
@@ -54,4 +61,22 @@ func (c *checker) mapping(yLen, xLen, out, in int) int {
 	rows := c.rows("x", xLen, in)
 	c.shape("y", yLen, rows, out)
 	return rows
+}
+
+// length checks that an array holds exactly so many values.
+func (c *checker) length(name string, length, want int) {
+	if length != want {
+		c.fail("%s has length %d, want %d", name, length, want)
+	}
+}
+
+// times returns the product of counts, which like each of them must be positive and fit a C int.
+func (c *checker) times(name string, counts ...int) int {
+	product := 1
+	for _, count := range counts {
+		c.size("each factor of "+name, count)
+		product *= count
+		c.size(name, product)
+	}
+	return product
 }

@@ -3,11 +3,18 @@ package colicuda
 // #include "coli_cuda.h"
 import "C"
 
+import "math"
+
 // MaxDevices is the most devices that Init opens.
 const MaxDevices = C.COLI_CUDA_MAX_DEVICES
 
 // Device is a CUDA ordinal. It is usable between an Init that lists it and the next Shutdown.
 type Device int
+
+func (d Device) inRange() bool { return d >= 0 && d <= math.MaxInt32 }
+
+// AvailableDevices returns how many ordinals, from 0, Init could open. It needs no Init.
+func AvailableDevices() int { return int(C.coli_cuda_available_device_count()) }
 
 // Init opens distinct devices for the whole process. While they are open, the same list succeeds
 // and changes nothing, and any other list fails.
@@ -26,8 +33,13 @@ func Init(devices ...Device) error {
 }
 
 // Shutdown closes all devices, however many times Init was called. Init may follow.
-// Earlier tensors and buffers keep their memory, and are good only for closing.
-func Shutdown() { C.coli_cuda_shutdown() }
+// Earlier tensors and buffers keep their memory, and are good only for closing. Pending groups and
+// the tables of E8 and FP8 are dropped.
+func Shutdown() {
+	flights.suspend()
+	defer flights.resume()
+	C.coli_cuda_shutdown()
+}
 
 // Devices returns the open devices, in the order given to Init.
 func Devices() []Device {
@@ -39,6 +51,11 @@ func Devices() []Device {
 		}
 	}
 	return devices
+}
+
+// Integrated reports whether the device is open and shares the host's memory.
+func (d Device) Integrated() bool {
+	return d.inRange() && C.coli_cuda_device_integrated(C.int(d)) != 0
 }
 
 // MemInfo is a device's memory in bytes, as the driver reports it.

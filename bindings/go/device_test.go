@@ -2,6 +2,7 @@ package colicuda_test
 
 import (
 	"fmt"
+	"regexp"
 	"testing"
 
 	"colicuda"
@@ -15,6 +16,8 @@ func TestOpenDeviceQueries(t *testing.T) {
 	fails(t, colicuda.Device(1<<32).Sync(), "out of range")
 	fails(t, errorOf(colicuda.Device(1).MemInfo()), "mem_info: device 1 is not in")
 	equal(t, fmt.Sprint(colicuda.Devices()), "[0]")
+	equal(t, colicuda.AvailableDevices() >= 2, true)
+	equal(t, colicuda.Device(1).Integrated() || colicuda.Device(1<<32).Integrated(), false)
 	info, err := device.MemInfo()
 	succeeds(t, err)
 	if info.Free <= 0 || info.Free > info.Total {
@@ -23,8 +26,13 @@ func TestOpenDeviceQueries(t *testing.T) {
 }
 
 func TestReopeningWithTwoDevices(t *testing.T) {
-	old := newFixture(t).matrix(colicuda.Q8, width, width)
+	f := newFixture(t)
+	old := f.matrix(colicuda.Q8, width, width)
+	oldExpert := colicuda.Expert{Gate: old.Tensor, Up: old.Tensor, Down: old.Tensor}
+	pending, err := colicuda.Group{{Expert: oldExpert, Rows: 1}}.Issue(f.values(width))
+	succeeds(t, err)
 	colicuda.Shutdown()
+	setOption(t, "COLI_CUDA_SUMMARY", "1")
 	equal(t, len(colicuda.Devices()), 0)
 	succeeds(t, colicuda.Init(1, 0))
 	t.Cleanup(colicuda.Shutdown)
@@ -47,4 +55,26 @@ func TestReopeningWithTwoDevices(t *testing.T) {
 	fails(t, layer.ForwardDevice(yView, xView, routing), "all on one device")
 	fails(t, second.matrix(colicuda.Q8, width, width).MatMulDevice(yView, xView),
 		"a view is on device 0, but the weights are on device 1")
+
+	// These share the two devices, because opening a GPU is slow.
+	t.Run("pending group from before", func(t *testing.T) {
+		failsAs(t, pending.Take(y[:width]), colicuda.ErrClosed)
+		checkIssue(fixtureOn(t, 0))
+	})
+	t.Run("copy", func(t *testing.T) {
+		far := resident(t, 1, poisoned(len(x)))
+		succeeds(t, far.CopyFrom(xView))
+		same(t, download(t, far), x)
+		fails(t, far.Add(xView), "the views are on devices 1 and 0")
+	})
+	t.Run("mixture", func(t *testing.T) {
+		checkMixture(fixtureOn(t, 0), mlps, 2)
+		row := slice(t, xView, 0, width)
+		fails(t, errorOf(mixtureOf(mlps).Issue(slice(t, yView, 0, width), row)), "each of 2 devices, got 1")
+	})
+	t.Run("summary", func(t *testing.T) {
+		if text := colicuda.Summary(); !regexp.MustCompile(`(?s)pipe_peer_copy.*total[^\x00]*\n$`).MatchString(text) {
+			t.Errorf("the summary is %q", text)
+		}
+	})
 }

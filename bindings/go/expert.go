@@ -33,26 +33,38 @@ type Member struct {
 type Group []Member
 
 // Forward applies each member to the next Rows rows of x, and writes the same rows of y.
-func (g Group) Forward(y, x []float32) error {
+func (g Group) Forward(y, x []float32) error { return g.forward(y, x, false) }
+
+// ForwardPinned is Forward in which each row gets the very bits that it would get alone, in every
+// format, as speculative decoding needs.
+func (g Group) ForwardPinned(y, x []float32) error { return g.forward(y, x, true) }
+
+func (g Group) forward(y, x []float32, pinned bool) error {
 	var c checker
-	c.size("the member count", len(g))
-	table, rows := newExpertTable(len(g)), make([]C.int, len(g))
-	total := 0
-	for i, member := range g {
-		table.set(&c, i, member.Expert)
-		c.size("Rows", member.Rows)
-		rows[i] = C.int(member.Rows)
-		total += member.Rows
-	}
-	c.shape("x", len(x), total, table.width)
-	c.shape("y", len(y), total, table.width)
+	table, rows := c.group(g, len(x))
+	c.mapping(len(y), len(x), table.width, table.width)
 	if c.err != nil {
 		return c.err
 	}
 	return call(func() C.int {
 		return C.shim_expert_group(&table.handles[0], C.int(table.count), &rows[0],
-			floats(y), floats(x))
+			floats(y), floats(x), flag(pinned))
 	})
+}
+
+// group checks the members against the length of x, and returns their handles and row counts.
+func (c *checker) group(g Group, xLen int) (expertTable, []C.int) {
+	c.size("the member count", len(g))
+	table, rows := newExpertTable(len(g)), make([]C.int, len(g))
+	total := 0
+	for i, member := range g {
+		table.set(c, i, member.Expert)
+		c.size("Rows", member.Rows)
+		rows[i] = C.int(member.Rows)
+		total += member.Rows
+	}
+	c.shape("x", xLen, total, table.width)
+	return table, rows
 }
 
 // expert checks that the three tensors are usable, and returns the length of a row.

@@ -6,6 +6,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"reflect"
 	"strings"
 	"testing"
 
@@ -86,6 +87,13 @@ func equal[T comparable](t *testing.T, got, want T) {
 	}
 }
 
+func same[T any](t *testing.T, got, want []T) {
+	t.Helper()
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got %v, want %v", got, want)
+	}
+}
+
 func errorOf[T any](_ T, err error) error { return err }
 
 // resident copies values to a new buffer, one value past its start so that offsets are exercised.
@@ -95,6 +103,13 @@ func resident(t *testing.T, d colicuda.Device, values []float32) colicuda.View {
 	succeeds(t, err)
 	closeLater(t, buffer)
 	view := slice(t, buffer.View(), 1, buffer.Len())
+	succeeds(t, view.Upload(values))
+	return view
+}
+
+func residentInts(t *testing.T, values ...int32) colicuda.IntView {
+	t.Helper()
+	view := resident(t, device, make([]float32, len(values))).Ints()
 	succeeds(t, view.Upload(values))
 	return view
 }

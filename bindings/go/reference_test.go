@@ -130,9 +130,28 @@ func (f fixture) mlps(count int) []mlp {
 func (m mlp) apply(x []float64) []float64 {
 	values := m.up.apply(x)
 	for i, gate := range m.gate.apply(x) {
-		values[i] *= gate / (1 + math.Exp(-gate))
+		values[i] *= silu(gate)
 	}
 	return m.down.apply(values)
+}
+
+func sigmoid(v float64) float64 { return 1 / (1 + math.Exp(-v)) }
+
+func silu(v float64) float64 { return v * sigmoid(v) }
+
+// normed returns x / sqrt(sum(x²)/divisor + eps).
+func normed(x []float64, divisor int, eps float64) []float64 {
+	y := make([]float64, len(x))
+	addScaled(y, 1/math.Sqrt(dot(x, x)/float64(divisor)+eps), x)
+	return y
+}
+
+func rmsNormed(x []float64, weight []float32, eps float64) []float64 {
+	y := normed(x, len(x), eps)
+	for i := range y {
+		y[i] *= float64(weight[i])
+	}
+	return y
 }
 
 func mapRows(x []float32, in int, apply func([]float64) []float64) (y []float64) {

@@ -3,10 +3,7 @@ package colicuda
 // #include "coli_cuda.h"
 import "C"
 
-import (
-	"math"
-	"time"
-)
+import "time"
 
 // Stats counts live tensors. Buffers and the library's scratch are not included.
 type Stats struct {
@@ -16,7 +13,7 @@ type Stats struct {
 
 // Stats returns the counts of one device, which are zero if it is not open.
 func (d Device) Stats() Stats {
-	if d < 0 || d > math.MaxInt32 {
+	if !d.inRange() {
 		return Stats{}
 	}
 	return readStats(C.int(d))
@@ -31,7 +28,7 @@ func readStats(device C.int) Stats {
 	return Stats{Tensors: int(count), Bytes: int64(bytes)}
 }
 
-// GroupStats sums the successful Group.Forward calls of the process.
+// GroupStats sums the successful calls of Group methods. Nothing resets the sums.
 type GroupStats struct {
 	Calls, Experts, Rows uint64
 
@@ -39,14 +36,44 @@ type GroupStats struct {
 	CopyIn, Compute, CopyOut time.Duration
 }
 
-// TotalGroupStats returns the sums so far. Nothing resets them.
+// GroupStats returns the sums of one device, which are zero if it is not open.
+func (d Device) GroupStats() GroupStats {
+	var s rawGroupStats
+	if d.inRange() {
+		C.coli_cuda_group_stats_device(C.int(d), &s.calls, &s.experts, &s.rows, &s.in, &s.compute, &s.out)
+	}
+	return s.toGo()
+}
+
+// TotalGroupStats returns the sums of the process.
 func TotalGroupStats() GroupStats {
-	var calls, experts, rows C.uint64_t
-	var in, compute, out C.double
-	C.coli_cuda_group_stats(&calls, &experts, &rows, &in, &compute, &out)
+	var s rawGroupStats
+	C.coli_cuda_group_stats(&s.calls, &s.experts, &s.rows, &s.in, &s.compute, &s.out)
+	return s.toGo()
+}
+
+type rawGroupStats struct {
+	calls, experts, rows C.uint64_t
+	in, compute, out     C.double
+}
+
+func (s rawGroupStats) toGo() GroupStats {
 	duration := func(ms C.double) time.Duration { return time.Duration(ms * 1e6) }
 	return GroupStats{
-		Calls: uint64(calls), Experts: uint64(experts), Rows: uint64(rows),
-		CopyIn: duration(in), Compute: duration(compute), CopyOut: duration(out),
+		Calls: uint64(s.calls), Experts: uint64(s.experts), Rows: uint64(s.rows),
+		CopyIn: duration(s.in), Compute: duration(s.compute), CopyOut: duration(s.out),
+	}
+}
+
+// Summary returns a table of the calls, refusals and time of each C function since Init. They are
+// counted only if the option COLI_CUDA_SUMMARY was 1 at that time.
+func Summary() string {
+	// Other goroutines can lengthen the text between two calls.
+	for text := []byte{0}; ; {
+		length := int(C.coli_cuda_summary(start[C.char](text), C.size_t(len(text))))
+		if length < len(text) {
+			return string(text[:length])
+		}
+		text = make([]byte, 2*length)
 	}
 }

@@ -4,8 +4,8 @@ package colicuda
 import "C"
 
 import (
+	"math"
 	"sync/atomic"
-	"unsafe"
 )
 
 // Tensor is a weight matrix on a device.
@@ -14,49 +14,9 @@ type Tensor struct {
 	handle C.uintptr_t
 	closed atomic.Bool
 
-	spec   Spec
-	device Device
-	bytes  int64
-}
-
-// Upload copies a matrix to the device: spec.Out rows of spec.RowBytes() bytes in weights, and as
-// many rows of spec.RowScales() values in scales.
-func (d Device) Upload(spec Spec, weights []byte, scales []float32) (*Tensor, error) {
-	var c checker
-	c.ordinal(d)
-	c.spec(spec)
-	c.shape("weights", len(weights), spec.Out, spec.RowBytes())
-	if perRow := spec.RowScales(); perRow > 0 {
-		c.shape("scales", len(scales), spec.Out, perRow)
-	} else if len(scales) > 0 {
-		c.fail("%v takes no scales, got %d", spec.Format, len(scales))
-	}
-	if c.err != nil {
-		return nil, c.err
-	}
-	t := &Tensor{spec: spec}
-	err := call(func() C.uintptr_t {
-		t.handle = C.shim_upload(spec.toC(), unsafe.Pointer(&weights[0]), floats(scales), C.int(d))
-		return t.handle
-	})
-	if err != nil {
-		return nil, err
-	}
-	t.device = Device(C.shim_tensor_device(t.handle))
-	t.bytes = int64(C.shim_tensor_bytes(t.handle))
-	return t, nil
-}
-
-// UploadF32 copies an unquantized matrix, with rows of in values, to the device.
-func (d Device) UploadF32(in int, weights []float32) (*Tensor, error) {
-	var c checker
-	c.size("in", in)
-	out := c.rows("weights", len(weights), in)
-	if c.err != nil {
-		return nil, c.err
-	}
-	bytes := unsafe.Slice((*byte)(unsafe.Pointer(&weights[0])), len(weights)*floatBytes)
-	return d.Upload(Spec{Format: F32, In: in, Out: out}, bytes, nil)
+	spec             Spec
+	device           Device
+	bytes, footprint int64
 }
 
 // Spec returns the tensor's format and shape.
@@ -67,6 +27,21 @@ func (t *Tensor) Device() Device { return t.device }
 
 // Bytes returns the size of the weights and scales as they were given to Upload.
 func (t *Tensor) Bytes() int64 { return t.bytes }
+
+// Footprint returns the bytes of device memory that the tensor really takes, padding included.
+func (t *Tensor) Footprint() int64 { return t.footprint }
+
+// Footprint returns the device memory that so many bytes of tensor data take, averaged over many
+// tensors. It is 0 unless bytes is positive.
+func Footprint(bytes int64) int64 {
+	if bytes < 1 {
+		return 0
+	}
+	if footprint := uint64(C.coli_cuda_alloc_footprint(C.size_t(bytes))); footprint < math.MaxInt64 {
+		return int64(footprint)
+	}
+	return math.MaxInt64
+}
 
 // Close frees the tensor once calls that are using it finish. It works after Shutdown, and does
 // nothing on a nil or closed tensor.

@@ -66,3 +66,31 @@ func TestMatMulRefusals(t *testing.T) {
 	failsAs(t, m.MatMul(x, x), colicuda.ErrClosed)
 	succeeds(t, (*colicuda.Tensor)(nil).Close())
 }
+
+func TestUpdate(t *testing.T) {
+	f := newFixture(t)
+	x, y := []float32{1, 2}, poisoned(1)
+	q8, f32 := f.matrix(colicuda.Q8, 2, 1), f.matrix(colicuda.F32, 2, 1)
+	succeeds(t, q8.Update([]byte{3, 4}, []float32{0.5}))
+	succeeds(t, q8.MatMul(y, x))
+	near(t, y, []float64{5.5}, productTolerance)
+	succeeds(t, f32.UpdateF32([]float32{-1, 4}))
+	succeeds(t, f32.MatMul(y, x))
+	near(t, y, []float64{7}, productTolerance)
+
+	fails(t, q8.Update([]byte{3}, y), "weights has length 1, want 1 x 2")
+	fails(t, q8.Update([]byte{3, 4}, nil), "scales has length 0")
+	fails(t, q8.UpdateF32(x), "but the tensor is {Format:Q8")
+	fails(t, f32.UpdateF32(y), "weights has length 1, want 1 x 2")
+	fails(t, (*colicuda.Tensor)(nil).UpdateF32(x), "the tensor is nil")
+	succeeds(t, q8.Close())
+	failsAs(t, q8.Update([]byte{3, 4}, y), colicuda.ErrClosed)
+}
+
+func TestFootprintsCoverTheData(t *testing.T) {
+	m := newFixture(t).matrix(colicuda.Q4, 37, 19)
+	equal(t, m.Footprint() >= m.Bytes(), true)
+	equal(t, colicuda.Footprint(1001) >= 1001, true)
+	equal(t, colicuda.Footprint(-1), 0)
+	equal(t, colicuda.Footprint(math.MaxInt64), math.MaxInt64)
+}

@@ -1,0 +1,36 @@
+package colicuda_test
+
+import (
+	"testing"
+
+	"colicuda"
+)
+
+func TestAddAndSiLUMul(t *testing.T) {
+	f := newFixture(t)
+	a, b := f.values(301), f.values(301)
+	x, other, want := resident(t, device, a), resident(t, device, b), widen(a)
+	for i, value := range widen(b) {
+		want[i] = silu(want[i]+value) * value
+	}
+	succeeds(t, x.Add(other))
+	succeeds(t, x.SiLUMul(other))
+	near(t, download(t, x), want, productTolerance)
+
+	short := slice(t, other, 0, 300)
+	fails(t, x.Add(short), "addend has length 300, want 301")
+	fails(t, x.SiLUMul(short), "up has length 300, want 301")
+	fails(t, colicuda.View{}.Add(colicuda.View{}), "does not come from Alloc")
+}
+
+func TestAddRows(t *testing.T) {
+	open(t)
+	x := resident(t, device, []float32{1, 2, 3, 4, 5, 6})
+	partial := resident(t, device, []float32{10, 20, 30, 40, 50, 60})
+	succeeds(t, x.AddRows(partial, residentInts(t, 2, -1, 0)))
+	same(t, download(t, x), []float32{51, 62, 3, 4, 15, 26})
+
+	fails(t, x.AddRows(partial, colicuda.IntView{}), "the target count must be")
+	fails(t, x.AddRows(partial, residentInts(t, 0, 1, 2, 3)), "partial has length 6")
+	fails(t, slice(t, x, 0, 5).AddRows(partial, residentInts(t, 0, 1)), "the view has length 5")
+}

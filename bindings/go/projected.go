@@ -1,0 +1,50 @@
+package colicuda
+
+// #include "shim.h"
+import "C"
+
+// ProjectedAttention is Attention followed by a product with Output, whose input never leaves the
+// device. Its arrays are those of Attention, except that out is [S, Output.Spec().Out].
+type ProjectedAttention struct {
+	Attention Attention
+	// Output has Heads*ValueDim columns and is on the device of KVB.
+	Output *Tensor
+}
+
+// Forward attends with every array on the host, so it copies the cache on each call.
+func (p ProjectedAttention) Forward(out, q, latent, rope []float32) error {
+	var c checker
+	args := c.attention(p.Attention, p.width(&c), len(out), len(q), len(latent), len(rope))
+	if c.err != nil {
+		return c.err
+	}
+	return call(func() C.int {
+		return C.shim_project(args, p.Output.handle, floats(out), floats(q), floats(latent), floats(rope))
+	})
+}
+
+// ForwardToHost attends from views of the device of KVB, and waits for out.
+func (p ProjectedAttention) ForwardToHost(out []float32, q, latent, rope View) error {
+	return p.fromViews(out, View{}, q, latent, rope)
+}
+
+// ForwardDevice queues Forward on views of the device of KVB. out must not overlap the others.
+func (p ProjectedAttention) ForwardDevice(out, q, latent, rope View) error {
+	return p.fromViews(nil, out, q, latent, rope)
+}
+
+// fromViews writes to whichever of host and out is not empty.
+func (p ProjectedAttention) fromViews(host []float32, out, q, latent, rope View) error {
+	var c checker
+	args := c.attention(p.Attention, p.width(&c), len(host)+out.length, q.length, latent.length, rope.length)
+	if c.err != nil {
+		return c.err
+	}
+	return callWithViews(p.Output.device, withOptional([]View{q, latent, rope}, out), func() C.int {
+		return C.shim_project_dev(args, p.Output.handle, floats(host), out.address(),
+			q.address(), latent.address(), rope.address())
+	})
+}
+
+// width checks Output and returns the length of a row of out.
+func (p ProjectedAttention) width(c *checker) int { return c.tensor("Output", p.Output).Out }

@@ -1,0 +1,41 @@
+package colicuda
+
+// #include "shim_views.h"
+import "C"
+
+// RoPE is a rotary position embedding of tokens that have Heads rows each. In R columns, an even
+// number up to 256, pair j turns by position * Theta^(-2j/R).
+type RoPE struct {
+	Heads int
+	Theta float32
+
+	// Token s is at First + s, unless Positions is set and has a value for each token.
+	First     int
+	Positions IntView
+}
+
+// Deinterleave queues the rotation of x in place, as absorbed attention expects it: pair j is read
+// from columns 2j and 2j+1, and written to columns j and R/2 + j.
+func (r RoPE) Deinterleave(x Rows) error {
+	var c checker
+	shape := c.rope(r, x)
+	return c.callOn(withOptional([]View{x.view}, r.Positions.words), func(device C.int) C.int {
+		return C.shim_pipe_rope(device, x.address(), shape, r.Positions.words.address(),
+			C.int(r.First), C.int(r.Heads), C.float(r.Theta))
+	})
+}
+
+// rope checks that x holds whole tokens, each of which has one position.
+func (c *checker) rope(r RoPE, x Rows) C.shim_rows {
+	shape := c.strided("x", x)
+	c.size("Heads", r.Heads)
+	c.integer("First", r.First)
+	tokens := c.rows("x", x.view.length, r.Heads*x.stride)
+	if r.Positions != (IntView{}) {
+		c.length("Positions", r.Positions.Len(), tokens)
+		if r.First != 0 {
+			c.fail("First must be 0 with Positions, got %d", r.First)
+		}
+	}
+	return shape
+}

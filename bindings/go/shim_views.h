@@ -1,0 +1,81 @@
+/* The calls of coli_cuda.h that involve only device addresses, as integers; see shim.h. */
+#ifndef COLICUDA_SHIM_VIEWS_H
+#define COLICUDA_SHIM_VIEWS_H
+
+#include "shim.h"
+
+#define INTS(address) ((int *)(address))
+
+typedef struct {
+    int count, width, stride;
+} shim_rows;
+
+static inline uintptr_t shim_pipe_alloc(int device, size_t bytes) {
+    return (uintptr_t)coli_cuda_pipe_alloc(device, bytes);
+}
+
+static inline void shim_pipe_free(int device, uintptr_t p) {
+    coli_cuda_pipe_free(device, FLOATS(p));
+}
+
+static inline int shim_pipe_upload(int device, uintptr_t dst, const float *src, size_t count) {
+    return coli_cuda_pipe_upload(device, FLOATS(dst), src, count * sizeof(float));
+}
+
+static inline int shim_pipe_download(int device, uintptr_t src, float *dst, size_t count) {
+    return coli_cuda_pipe_download(device, FLOATS(src), dst, count * sizeof(float));
+}
+
+static inline int shim_pipe_peer_copy(int to, uintptr_t dst, int from, uintptr_t src,
+                                      size_t count) {
+    return coli_cuda_pipe_peer_copy(to, FLOATS(dst), from, FLOATS(src), count * sizeof(float));
+}
+
+static inline int shim_pipe_copy2d(int device, uintptr_t dst, shim_rows r, uintptr_t src,
+                                   int src_stride) {
+    return coli_cuda_pipe_copy2d(device, FLOATS(dst), r.stride, FLOATS(src), src_stride, r.width,
+                                 r.count);
+}
+
+static inline int shim_pipe_rmsnorm(int device, uintptr_t y, shim_rows r, uintptr_t x, int x_stride,
+                                    uintptr_t w, float eps) {
+    return coli_cuda_pipe_rmsnorm_s(device, FLOATS(y), FLOATS(x), FLOATS(w), r.count, r.width, eps,
+                                    x_stride, r.stride);
+}
+
+/* The positions are `list`, or count from `first` if that is 0. */
+static inline int shim_pipe_rope(int device, uintptr_t v, shim_rows r, uintptr_t list, int first,
+                                 int heads, float theta) {
+    return list ? coli_cuda_pipe_rope(device, FLOATS(v), INTS(list), r.count, r.stride, 0, r.width,
+                                      heads, theta)
+                : coli_cuda_pipe_rope_base(device, FLOATS(v), first, r.count, r.stride, 0, r.width,
+                                           heads, theta);
+}
+
+static inline int shim_pipe_add(int device, uintptr_t x, uintptr_t t, size_t n) {
+    return coli_cuda_pipe_add(device, FLOATS(x), FLOATS(t), n);
+}
+
+static inline int shim_pipe_silu_mul(int device, uintptr_t gate, uintptr_t up, size_t n) {
+    return coli_cuda_pipe_silu_mul(device, FLOATS(gate), FLOATS(up), n);
+}
+
+static inline int shim_pipe_rows_add(int device, uintptr_t x, uintptr_t partial, uintptr_t rows,
+                                     int count, int D) {
+    return coli_cuda_pipe_rows_add(device, FLOATS(x), FLOATS(partial), INTS(rows), count, D);
+}
+
+static inline int shim_pipe_router(int device, uintptr_t x, uintptr_t rw, uintptr_t rb, int D,
+                                   int E, int Ksel, float topp, int norm_topk, float scale,
+                                   int *ids, float *weights, int *kept) {
+    return coli_cuda_pipe_router(device, FLOATS(x), FLOATS(rw), FLOATS(rb), D, E, Ksel, topp,
+                                 norm_topk, scale, ids, weights, kept);
+}
+
+static inline int shim_resident_take(int home, const int *devices, int count, uintptr_t slots,
+                                     uintptr_t sum, int D) {
+    return coli_cuda_expert_group_resident_take(home, devices, count, FLOATS(slots), FLOATS(sum),
+                                                D);
+}
+
+#endif /* COLICUDA_SHIM_VIEWS_H */
