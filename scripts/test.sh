@@ -34,7 +34,7 @@ run_program "best device" "$example"
 if command -v go >/dev/null; then
     # Go's test cache does not notice a rebuilt library.
     LD_LIBRARY_PATH=$PWD/${library%/*}${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} \
-        run_step "Go tests" env -C bindings/go go test -count=1 ./...
+        run_step "Go tests" env -C bindings/go go test -race -count=1 ./...
 else
     skip "Go tests (Go is not installed)"
 fi
