@@ -49,6 +49,31 @@
 #define COLI_CUDA_SCRATCH_SLOTS 27
 
 /**
+ * `z` as it is.
+ */
+#define COLI_CUDA_ACT_NONE 0
+
+/**
+ * `tanh(z)`
+ */
+#define COLI_CUDA_ACT_TANH 1
+
+/**
+ * `z / (1 + exp(-z))`
+ */
+#define COLI_CUDA_ACT_SILU 2
+
+/**
+ * `max(z, 0)`
+ */
+#define COLI_CUDA_ACT_RELU 3
+
+/**
+ * The sines of all `z` and then their cosines, which doubles the width.
+ */
+#define COLI_CUDA_ACT_SINCOS 4
+
+/**
  * colibri's table of whole-layer operations, which this library does not have.
  */
 typedef struct ColiCudaChainOps ColiCudaChainOps;
@@ -72,6 +97,32 @@ typedef struct CuTierOps CuTierOps;
  * Receives one log line, without a newline. `message` lasts only for the call.
  */
 typedef void (*ColiCudaLogCallback)(int level, const char *message, void *user);
+
+/**
+ * A layer of `coli_cuda_pipe_mlp_fused`: the activation of `z = scale * (W x) + bias`.
+ */
+typedef struct ColiCudaMlpLayer {
+  /**
+   * `W[outputs,inputs]`, where the inputs are what the layer before gives.
+   */
+  const float *weights_dev;
+  /**
+   * `bias[outputs]`, or NULL.
+   */
+  const float *bias_dev;
+  /**
+   * The rows of `W`.
+   */
+  int outputs;
+  /**
+   * A `COLI_CUDA_ACT_*` value.
+   */
+  int activation;
+  /**
+   * Usually 1, and never 0.
+   */
+  float scale;
+} ColiCudaMlpLayer;
 
 #ifdef __cplusplus
 extern "C" {
@@ -707,6 +758,23 @@ int coli_cuda_host_register(void *p, size_t bytes);
 void coli_cuda_host_unregister(void *p);
 
 /**
+ * Allocates zeroed, page-locked host memory, and returns its host address. NULL on failure.
+ *
+ * `*address_dev` becomes its address on the device, which every call there accepts as device memory.
+ * Once such a call is queued, the host must leave that memory alone until `coli_cuda_pipe_sync`.
+ */
+void *coli_cuda_mapped_alloc(int device,
+                             void **address_dev,
+                             size_t bytes);
+
+/**
+ * Frees `coli_cuda_mapped_alloc` memory, by its host address, once queued work is done with it, also
+ * after `coli_cuda_shutdown`. NULL and any other pointer are ignored.
+ */
+void coli_cuda_mapped_free(int device,
+                           void *p);
+
+/**
  * `y_dev[S,O] = x_dev[S,I] W^T`, with both arrays on the device of `t`. Queued.
  */
 int coli_cuda_pipe_gemm(struct ColiCudaTensor *t, float *y_dev, const float *x_dev, int S);
@@ -775,6 +843,16 @@ int coli_cuda_pipe_silu_mul(int device, float *gate_dev, const float *up_dev, si
 int coli_cuda_pipe_add(int device, float *x_dev, const float *t_dev, size_t n);
 
 /**
+ * `x[i] *= factor` for `n` floats. Queued.
+ */
+int coli_cuda_pipe_scale(int device, float *x_dev, size_t n, float factor);
+
+/**
+ * `x[i] = 1 / (1 + exp(-x[i]))` for `n` floats. Queued.
+ */
+int coli_cuda_pipe_sigmoid(int device, float *x_dev, size_t n);
+
+/**
  * `x[rows_dev[k]] += partial[k]` for `nrows` rows of `D` floats, whose targets are distinct. Queued.
  *
  * A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped.
@@ -807,6 +885,131 @@ int coli_cuda_pipe_router(int device,
                           int *idx_host,
                           float *w_host,
                           int *keff_host);
+
+/**
+ * The softmax of `S` rows of `D`. `y_dev` may be `x_dev`. Queued.
+ *
+ * Minus infinity gets a share of 0. A row of nothing else, or with NaN or infinity, becomes NaN.
+ */
+int coli_cuda_pipe_softmax_rows(int device, float *y_dev, const float *x_dev, int S, int D);
+
+/**
+ * The `k` (up to 2048, and to `D`) largest of each row of `x_dev[S,D]`, best first, as
+ * `values_dev[S,k]` and their columns `indices_dev[S,k]`. Queued.
+ *
+ * A tie goes to the lower column, and -0 ties with 0. NaN ranks below minus infinity, so it is
+ * picked only when a row has fewer than `k` numbers.
+ */
+int coli_cuda_pipe_topk_rows(int device,
+                             float *values_dev,
+                             int *indices_dev,
+                             const float *x_dev,
+                             int S,
+                             int D,
+                             int k);
+
+/**
+ * The lower median, `stats_dev[0]`, and the population standard deviation, `stats_dev[1]`, of
+ * `max(softmax(row)) - 1/K` over the rows of `logits_dev[B,K]`. Queued.
+ *
+ * The median is one row's value, never an estimate. `B` may be 0, which gives zeros and ignores
+ * `logits_dev`. Both results are NaN if any row's softmax is.
+ */
+int coli_cuda_pipe_confidence_stats(int device,
+                                    float *stats_dev,
+                                    const float *logits_dev,
+                                    int B,
+                                    int K);
+
+/**
+ * `y[i] = x[i] / sqrt(sum(x^2) + eps)` for each head of `x_dev[S,H,D]`. `y_dev` may be `x_dev`.
+ * Queued.
+ */
+int coli_cuda_pipe_l2norm_heads(int device,
+                                float *y_dev,
+                                const float *x_dev,
+                                int S,
+                                int H,
+                                int D,
+                                float eps);
+
+/**
+ * `y[i] = x[i] w[i] f(gate[i]) / sqrt(mean(x^2) + eps)` for each head of `x_dev[S,H,D]` and
+ * `gate_dev[S,H,D]`, with `w_dev[D]`. `f` is SiLU unless `gate_sigmoid`. `y_dev` may be `x_dev` or
+ * `gate_dev`. Queued.
+ */
+int coli_cuda_pipe_rmsnorm_gated(int device,
+                                 float *y_dev,
+                                 const float *x_dev,
+                                 const float *gate_dev,
+                                 const float *w_dev,
+                                 int S,
+                                 int H,
+                                 int D,
+                                 float eps,
+                                 int gate_sigmoid);
+
+/**
+ * RoPE, in place on the first `R` floats (even, up to 256 and to `D`) of each head of
+ * `x_dev[S,H,D]`. Queued.
+ *
+ * Pair `j` turns by `position * theta^(-2j/R)`. It is values `2j` and `2j+1` if `interleaved`, and
+ * otherwise `j` and `R/2 + j`. Token `s` is at `pos_base + s % period`, or at `pos_base + s` if
+ * `period` is 0. If `pos_dev[S]` is not NULL it gives the positions, and both of those must be 0.
+ * Equal positions give equal bits, wherever they come from.
+ */
+int coli_cuda_pipe_rope_heads(int device,
+                              float *x_dev,
+                              const int *pos_dev,
+                              int S,
+                              int H,
+                              int D,
+                              int R,
+                              int pos_base,
+                              int period,
+                              float theta,
+                              int interleaved);
+
+/**
+ * Causal attention for `B` sequences: `y_dev[B,S,H,D]` from `q_dev[B,S,H,D]`, with `D` up to 256.
+ * Queued.
+ *
+ * The `S` queries belong to the last of a sequence's `T` cached tokens, so query `s` sees tokens 0
+ * to `T - S + s`. Query head `h` uses key and value head `g = h / (H/Hkv)`, whose `D` floats for
+ * token `t` of sequence `b` start at `b*sequence_stride + t*token_stride + g*head_stride` in
+ * `k_dev` and in `v_dev`. Nothing else of a cache is read, so it may have spare capacity.
+ *
+ * If `lengths_dev[B]` is not NULL, each sequence has its own `T`, clamped to between `S` and `T`.
+ */
+int coli_cuda_pipe_attention(int device,
+                             float *y_dev,
+                             const float *q_dev,
+                             const float *k_dev,
+                             const float *v_dev,
+                             const int *lengths_dev,
+                             int B,
+                             int S,
+                             int T,
+                             int H,
+                             int Hkv,
+                             int D,
+                             size_t sequence_stride,
+                             size_t token_stride,
+                             size_t head_stride,
+                             float scale);
+
+/**
+ * Takes each row of `x_dev[S,I]` through the host array of `count` (up to 16) `layers`, in one
+ * launch. `y_dev` has `S` rows as wide as the last layer leaves them. No width may exceed 256.
+ * Queued.
+ */
+int coli_cuda_pipe_mlp_fused(int device,
+                             float *y_dev,
+                             const float *x_dev,
+                             const struct ColiCudaMlpLayer *layers,
+                             int count,
+                             int S,
+                             int I);
 
 /**
  * The block length of a supported GGUF block format. Always 0: none is supported.

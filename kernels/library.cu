@@ -3,17 +3,23 @@
 
 #include "attend_plain.cuh"
 #include "attention_project.cuh"
+#include "causal_plain.cuh"
 #include "ceilings.cuh"
 #include "combine.cuh"
 #include "delta.cuh"
 #include "dense_product.cuh"
 #include "map.cuh"
+#include "network.cuh"
 #include "norm.cuh"
 #include "repack.cuh"
 #include "rope.cuh"
+#include "rope_heads.cuh"
 #include "rotate.cuh"
 #include "router.cuh"
+#include "softmax.cuh"
+#include "spread.cuh"
 #include "stream_product.cuh"
+#include "top_k.cuh"
 
 constexpr int kStreamThreads = STREAM_WARPS * kLanes;
 constexpr int kDenseRowThreads = DENSE_ROW_WARPS * kLanes;
@@ -52,6 +58,18 @@ KERNEL(router, RouterParams, FLAT_THREADS, 1, score_expert)
 KERNEL(convolve, ConvolveParams, FLAT_THREADS, 1, convolve_channel)
 KERNEL(delta_rule, DeltaParams, FLAT_THREADS, 1, update_state)
 
+KERNEL(rope_heads, RopeHeadsParams, FLAT_THREADS, 3, turn_heads)
+KERNEL(softmax_survey, SoftmaxParams, TEAM_MAX_THREADS, 1, survey_logits)
+KERNEL(softmax_rows, SoftmaxParams, TEAM_MAX_THREADS, 1, write_softmax)
+KERNEL(spread, SpreadParams, TEAM_MAX_THREADS, 1, measure_spread)
+KERNEL(top_k_narrow, TopKParams, FLAT_THREADS, 4, pick_one_by_one)
+KERNEL(top_k_piece, TopKParams, TOP_K_THREADS, 2, pick_from_piece)
+KERNEL(network_few, NetworkParams, NETWORK_THREADS, 3, NetworkBlock<NETWORK_FEW_POINTS>::run)
+KERNEL(network_many, NetworkParams, NETWORK_THREADS, 3, NetworkBlock<NETWORK_MANY_POINTS>::run)
+KERNEL(causal_plain_4, CausalParams, CAUSAL_PLAIN_THREADS, 3, CausalPlain<4>::run)
+KERNEL(causal_plain_8, CausalParams, CAUSAL_PLAIN_THREADS, 2, CausalPlain<8>::run)
+KERNEL(causal_merge, CausalParams, (CAUSAL_MERGE_WARPS * kLanes), 1, merge_causal_splits)
+
 // As many of its blocks as an SM has threads for: Turing has fewer than the rest.
 constexpr int kDenseOneBlocks = __CUDA_ARCH__ == 750 ? 8 : 12;
 KERNEL(dense_one, ProductParams, kDenseRowThreads, kDenseOneBlocks, dense_row_product<1, 1>)
@@ -85,6 +103,7 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 
 #if __CUDA_ARCH__ >= 800
 #include "attend_mma.cuh"
+#include "causal_mma.cuh"
 #include "half_mma.cuh"
 #include "mma_product.cuh"
 
@@ -102,6 +121,10 @@ MMA_KERNEL(mma4_fp8, Fp8, HALF_PLANES, HalfEngine)
 
 KERNEL(attend_16, AttentionParams, ATTEND_THREADS, 1, AttendBlock<16>::run)
 KERNEL(attend_32, AttentionParams, ATTEND_THREADS, 1, AttendBlock<32>::run)
+
+KERNEL(causal_mma_64, CausalParams, CAUSAL_MMA_THREADS, 1, CausalMma<64>::run)
+KERNEL(causal_mma_128, CausalParams, CAUSAL_MMA_THREADS, 1, CausalMma<128>::run)
+KERNEL(causal_mma_256, CausalParams, CAUSAL_MMA_THREADS, 1, CausalMma<256>::run)
 #endif
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL

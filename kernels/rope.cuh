@@ -4,6 +4,11 @@
 
 #include "common.cuh"
 
+DEVICE float position_of(const PositionRule& rule, uint64_t token) {
+    const int64_t step = rule.period == 0 ? token : token % rule.period;
+    return rule.list ? rule.list[token] : rule.first + step;
+}
+
 DEVICE void rope_rows(const RopeParams& p) {
     constexpr int kLanePairs = ROPE_MAX_PAIRS / kLanes;
     let_next_kernel_start();
@@ -12,9 +17,7 @@ DEVICE void rope_rows(const RopeParams& p) {
     if (row >= p.rows) {
         return;
     }
-    const uint64_t token = row / p.heads;
-    const float position =
-        p.positions ? p.positions[token] : p.first_position + static_cast<int64_t>(token);
+    const float position = position_of(p.positions, row / p.heads);
     float* values = p.values + row * p.stride;
     float2 pairs[kLanePairs];
 #pragma unroll

@@ -4,7 +4,7 @@
 // The size follows from the width alone, so a row has the same bits wherever it lies.
 #pragma once
 
-#include "common.cuh"
+#include "quads.cuh"
 
 class Team {
   public:
@@ -26,10 +26,7 @@ class Team {
     DEVICE void load(float4 (&quads)[kQuads], const float* row, uint32_t round,
                      uint32_t width) const {
         const bool whole = width % 4 == 0 && is_aligned<float4>(row);
-#pragma unroll
-        for (int i = 0; i < kQuads; ++i) {
-            quads[i] = load_quad(row, col(round, i), width, whole);
-        }
+        load_quads(quads, whole, [&](int i) { return QuadPlace{row, col(round, i), width}; });
     }
 
     // Joins the members' values in a fixed order, for each of them. Called by the whole block.

@@ -86,7 +86,7 @@ impl Device {
     pub fn alloc(&self, bytes: usize) -> Result<DeviceBuffer> {
         ensure!(bytes > 0, "bytes must be positive");
         let address = self.lock()?.alloc(bytes)?;
-        Ok(DeviceBuffer { device: self.clone(), address, bytes })
+        Ok(DeviceBuffer::owning(self, address, bytes))
     }
 
     /// Copies to the device, after earlier work. `source` may be reused on return.
@@ -180,6 +180,11 @@ pub struct DeviceBuffer {
 }
 
 impl DeviceBuffer {
+    /// Takes over memory that the device's backend will free.
+    pub(crate) fn owning(device: &Device, address: Address, bytes: usize) -> Self {
+        Self { device: device.clone(), address, bytes }
+    }
+
     /// The device that holds the memory.
     pub fn device(&self) -> &Device {
         &self.device

@@ -56,6 +56,17 @@ impl DeviceSpan<'_> {
         Ok(self.bytes / size_of::<f32>())
     }
 
+    /// The number of dense rows of `width` floats, which must be whole and positive.
+    pub(crate) fn rows_of(&self, name: &str, width: usize) -> Result<usize> {
+        ensure!(
+            (1..=i32::MAX as usize).contains(&width),
+            "the width of {name} must be a positive 32-bit integer, got {width}"
+        );
+        let floats = self.floats(name)?;
+        ensure!(floats.is_multiple_of(width), "{name}: {floats} floats are not rows of {width}");
+        Ok(floats / width)
+    }
+
     pub(crate) fn is_apart_from(&self, other: &Self) -> bool {
         self.address + self.bytes <= other.address || other.address + other.bytes <= self.address
     }
@@ -64,6 +75,23 @@ impl DeviceSpan<'_> {
     pub(crate) fn check_apart_from(&self, name: &str, input: &Self) -> Result<()> {
         ensure!(self.is_apart_from(input), "{name} and the output overlap on the device");
         Ok(())
+    }
+
+    /// Checks that this output has the size of an input, and is either that input or clear of it.
+    pub(crate) fn check_replaces(&self, name: &str, input: &Self) -> Result<()> {
+        input.check_shape(name, 1, self.floats("the output")?)?;
+        if self.address == input.address { Ok(()) } else { self.check_apart_from(name, input) }
+    }
+
+    /// Checks that the device reaches an input, and that this output is clear of it.
+    pub(crate) fn check_reads(
+        &self,
+        name: &str,
+        input: &Self,
+        backend: &mut dyn Backend,
+    ) -> Result<()> {
+        input.check_words(name, backend)?;
+        self.check_apart_from(name, input)
     }
 
     /// A part of this range.

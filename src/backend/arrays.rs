@@ -1,6 +1,7 @@
 //! The primitives on arrays of floats: everything between a layer's products.
 
 use super::Address;
+use super::layers::{Causal, Network};
 
 /// Rows that start `stride` floats apart.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +27,10 @@ pub(crate) enum Function {
     SiluMul,
     /// `gate_cap * tanh(t / gate_cap) * sigmoid(t) * up_cap * tanh(s / up_cap)`
     CappedGate { gate_cap: f32, up_cap: f32 },
+    /// `s` times this.
+    Scale(f32),
+    /// `1 / (1 + exp(-s))`
+    Sigmoid,
 }
 
 /// Sends source row `r` to target row `indices[r]`, or nowhere if that is not below `limit`.
@@ -81,8 +86,8 @@ pub(crate) struct Norm {
 /// Where the position of a token comes from.
 #[derive(Clone, Copy)]
 pub(crate) enum Positions {
-    /// The first token's. Each later one is one further.
-    From(i32),
+    /// The first token's. Each later one is one further, until they start again after a period.
+    From { first: i32, period: Option<usize> },
     /// One `i32` for each token.
     Listed(Address),
 }
@@ -95,6 +100,44 @@ pub(crate) struct Rope<'a> {
     pub heads: usize,
     pub positions: Positions,
     pub frequencies: &'a [f32],
+}
+
+/// Which two values of a head turn together as pair `j` of `R / 2`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pairing {
+    /// `j` and `R / 2 + j`.
+    Halves,
+    /// `2j` and `2j + 1`.
+    Interleaved,
+}
+
+/// Turns pair `j` at the start of each head by `position * frequencies[j]`, where it is.
+pub(crate) struct RopeHeads<'a> {
+    /// `[tokens, heads, width]`
+    pub values: Address,
+    pub tokens: usize,
+    pub heads: usize,
+    pub width: usize,
+    pub pairing: Pairing,
+    pub positions: Positions,
+    pub frequencies: &'a [f32],
+}
+
+/// Dense rows of logits, and where the result goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Logits {
+    pub target: Address,
+    pub source: Address,
+    pub rows: usize,
+    pub width: usize,
+}
+
+/// The largest values of each row and their columns: best first, ties to the lower column, NaN last.
+pub(crate) struct TopK {
+    pub logits: Logits,
+    pub indices: Address,
+    pub picks: usize,
 }
 
 /// `gate = rot(silu(gate) * up)` for each row: the input that an E8 `down` matrix expects.
@@ -150,4 +193,12 @@ pub(crate) enum ArrayOp<'a> {
     RouterScores(RouterScores),
     Convolve(Convolve),
     DeltaRule(DeltaRule<'a>),
+    RopeHeads(RopeHeads<'a>),
+    Softmax(Logits),
+    TopK(TopK),
+    /// The lower median and the deviation of the rows' largest shares, less `1 / width`. There may
+    /// be no rows.
+    Confidence(Logits),
+    Causal(Causal),
+    Network(Network<'a>),
 }

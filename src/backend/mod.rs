@@ -5,6 +5,7 @@
 pub(crate) mod arrays;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod layers;
 
 use std::ops::Add;
 
@@ -247,6 +248,8 @@ pub(crate) trait Backend: Send {
 
     /// Memory for the caller, who may hand it to other libraries.
     fn alloc(&mut self, bytes: usize) -> Result<Address>;
+    /// Zeroed host memory that kernels reach: its address on the host, and the one to use and free.
+    fn alloc_mapped(&mut self, bytes: usize) -> Result<(Address, Address)>;
     fn free(&mut self, address: Address);
     /// Memory that only this library uses, without the driver's rounding.
     fn alloc_packed(&mut self, bytes: usize) -> Result<Address>;

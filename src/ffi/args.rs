@@ -92,6 +92,19 @@ pub(super) unsafe fn words<'a, T>(
     }
 }
 
+/// `count` such values, or `None` for NULL.
+///
+/// # Safety
+/// As [`span`].
+pub(super) unsafe fn optional_words<'a, T>(
+    name: &str,
+    pointer: *const T,
+    count: usize,
+) -> Result<Option<DeviceSpan<'a>>> {
+    // SAFETY: the caller vouches for the range.
+    (!pointer.is_null()).then(|| unsafe { words(name, pointer, [1, count]) }).transpose()
+}
+
 /// Device rows: how many, their width, and the floats from one to the next.
 ///
 /// # Safety

@@ -31,7 +31,15 @@ mod delta;
 
 mod memory;
 
+mod mapped;
+
 mod pipe;
+
+mod logits;
+
+mod heads;
+
+mod network;
 
 mod declined;
 

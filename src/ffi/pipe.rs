@@ -180,6 +180,29 @@ pub unsafe extern "C" fn coli_cuda_pipe_add(
     })
 }
 
+/// `x[i] *= factor` for `n` floats. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_scale(
+    device: c_int,
+    x_dev: *mut f32,
+    n: usize,
+    factor: f32,
+) -> c_int {
+    // SAFETY: the caller passes `n` floats.
+    compute("pipe_scale", || unsafe {
+        crate::scale(&state::device(device)?, words("x_dev", x_dev, [1, n])?, factor)
+    })
+}
+
+/// `x[i] = 1 / (1 + exp(-x[i]))` for `n` floats. Queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn coli_cuda_pipe_sigmoid(device: c_int, x_dev: *mut f32, n: usize) -> c_int {
+    // SAFETY: the caller passes `n` floats.
+    compute("pipe_sigmoid", || unsafe {
+        crate::sigmoid(&state::device(device)?, words("x_dev", x_dev, [1, n])?)
+    })
+}
+
 /// `x[rows_dev[k]] += partial[k]` for `nrows` rows of `D` floats, whose targets are distinct. Queued.
 ///
 /// A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped. The

@@ -3,7 +3,7 @@
 use super::matmul::Product;
 use super::norm::check_eps;
 use super::rows::{Chunk, Chunking, Rows};
-use crate::backend::arrays::{ArrayOp, Convolve, DeltaRule, Gate, Norm, Strided};
+use crate::backend::arrays::{ArrayOp, Convolve, DeltaRule, Gate, Norm};
 use crate::backend::{Address, Backend, packed_bytes};
 use crate::device::{Device, PackedMemory};
 use crate::error::{Result, checked_size, ensure};
@@ -211,11 +211,7 @@ impl DeltaLayer {
         rate: &'a [f32],
     ) -> [ArrayOp<'a>; 4] {
         let DeltaShape { value_heads, key_heads, key_width, value_width, taps, .. } = self.shape;
-        let l2_norm = |address, rows, width| {
-            let values = Strided { address, stride: width };
-            let (target, source) = (values, values);
-            Norm { target, source, rows, width, divisor: 1, eps: L2_EPS, weight: None, gate: None }
-        };
+        let output_norm = Norm::l2([mixed; 2], value_heads, value_width, self.shape.eps);
         [
             ArrayOp::Convolve(Convolve {
                 values: channels,
@@ -224,7 +220,7 @@ impl DeltaLayer {
                 channels: self.shape.channels(),
                 taps,
             }),
-            ArrayOp::Norm(l2_norm(channels, 2 * key_heads, key_width)),
+            ArrayOp::Norm(Norm::l2([channels; 2], 2 * key_heads, key_width, L2_EPS)),
             ArrayOp::DeltaRule(DeltaRule {
                 input: channels,
                 state: self.state[1],
@@ -235,13 +231,7 @@ impl DeltaLayer {
                 decay,
                 rate,
             }),
-            ArrayOp::Norm(Norm {
-                divisor: value_width,
-                eps: self.shape.eps,
-                weight: Some(self.norm_weights),
-                gate: Some((self.shape.gate, gates)),
-                ..l2_norm(mixed, value_heads, value_width)
-            }),
+            ArrayOp::Norm(output_norm.gated((self.shape.gate, gates), self.norm_weights)),
         ]
     }
 }

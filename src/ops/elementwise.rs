@@ -15,6 +15,16 @@ pub fn silu_mul(device: &Device, gate: DeviceSpan, up: DeviceSpan) -> Result<()>
     map_flat(device, Function::SiluMul, ("gate", gate), ("up", up))
 }
 
+/// `x[i] *= factor`.
+pub fn scale(device: &Device, x: DeviceSpan, factor: f32) -> Result<()> {
+    map_flat(device, Function::Scale(factor), ("x", x), ("x", x))
+}
+
+/// `x[i] = 1 / (1 + exp(-x[i]))`.
+pub fn sigmoid(device: &Device, x: DeviceSpan) -> Result<()> {
+    map_flat(device, Function::Sigmoid, ("x", x), ("x", x))
+}
+
 fn map_flat(
     device: &Device,
     function: Function,
@@ -22,10 +32,7 @@ fn map_flat(
     source: (&str, DeviceSpan),
 ) -> Result<()> {
     let count = target.1.floats(target.0)?;
-    source.1.check_shape(source.0, 1, count)?;
-    if target.1.address != source.1.address {
-        target.1.check_apart_from(source.0, &source.1)?;
-    }
+    target.1.check_replaces(source.0, &source.1)?;
     let map = Map::flat(function, target.1.address, source.1.address, count);
     device.lock_for(&[target, source])?.apply(&ArrayOp::Map(map))
 }

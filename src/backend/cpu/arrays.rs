@@ -2,11 +2,11 @@
 
 use super::decode::dot;
 use super::math::add_scaled;
-use super::{read_row, view, write, write_row};
+use super::{layers, logits, read_row, view, write, write_row};
 use crate::backend::Address;
 use crate::backend::arrays::{
-    ArrayOp, Convolve, DeltaRule, Function, Gate, Map, Norm, Positions, Rope, RotatedGate,
-    RouterScores,
+    ArrayOp, Convolve, DeltaRule, Function, Gate, Map, Norm, Pairing, Positions, Rope, RopeHeads,
+    RotatedGate, RouterScores,
 };
 use crate::tables::{rotation_pieces, rotation_signs};
 
@@ -19,6 +19,12 @@ pub(super) fn apply(op: &ArrayOp) {
         ArrayOp::RouterScores(op) => router_scores(op),
         ArrayOp::Convolve(op) => convolve(op),
         ArrayOp::DeltaRule(op) => delta_rule(op),
+        ArrayOp::RopeHeads(op) => rope_heads(op),
+        ArrayOp::Softmax(op) => logits::softmax(op),
+        ArrayOp::TopK(op) => logits::top_k(op),
+        ArrayOp::Confidence(op) => logits::confidence(op),
+        ArrayOp::Causal(op) => layers::causal(op),
+        ArrayOp::Network(op) => layers::network(op),
     }
 }
 
@@ -34,7 +40,7 @@ fn capped(value: f64, cap: f32) -> f64 {
     f64::from(cap) * (value / f64::from(cap)).tanh()
 }
 
-fn read_integer(array: Address, index: usize) -> i32 {
+pub(super) fn read_integer(array: Address, index: usize) -> i32 {
     bytemuck::pod_read_unaligned(view(array + index * size_of::<i32>(), size_of::<i32>()))
 }
 
@@ -63,6 +69,8 @@ fn map_row(function: Function, target: Address, source: Address, width: usize) {
         Function::CappedGate { gate_cap, up_cap } => {
             each(&|t, s| capped(t, gate_cap) * sigmoid(t) * capped(s, up_cap));
         }
+        Function::Scale(factor) => each(&|_, s| s * f64::from(factor)),
+        Function::Sigmoid => each(&|_, s| sigmoid(s)),
     }
 }
 
@@ -83,22 +91,44 @@ fn norm(op: &Norm) {
     }
 }
 
-fn rope(op: &Rope) {
-    let half = op.frequencies.len();
-    for row in 0..op.rows {
-        let position = match op.positions {
-            Positions::From(first) => i64::from(first) + (row / op.heads) as i64,
-            Positions::Listed(list) => read_integer(list, row / op.heads).into(),
-        };
-        let input = read_row(op.values.row(row), 0, 2 * half);
-        let mut output = vec![0.0; 2 * half];
-        for (pair, frequency) in op.frequencies.iter().enumerate() {
-            // The angle is rounded to f32, as in the engines whose output this must match.
-            let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
-            let (a, b) = (input[2 * pair], input[2 * pair + 1]);
-            (output[pair], output[half + pair]) = (a * cos - b * sin, b * cos + a * sin);
+fn position_of(positions: Positions, token: usize) -> i64 {
+    match positions {
+        Positions::From { first, period } => {
+            i64::from(first) + period.map_or(token, |period| token % period) as i64
         }
-        write_row(op.values.row(row), 0, &output);
+        Positions::Listed(list) => read_integer(list, token).into(),
+    }
+}
+
+/// Turns the pairs at `values`, which are read by the first pairing and written by the second.
+fn turn(values: Address, position: i64, frequencies: &[f32], pairings: [Pairing; 2]) {
+    let half = frequencies.len();
+    let input = read_row(values, 0, 2 * half);
+    let mut output = vec![0.0; 2 * half];
+    for (pair, frequency) in frequencies.iter().enumerate() {
+        let [from, to] = pairings.map(|pairing| match pairing {
+            Pairing::Halves => [pair, half + pair],
+            Pairing::Interleaved => [2 * pair, 2 * pair + 1],
+        });
+        // The angle is rounded to f32, as in the engines whose output this must match.
+        let (sin, cos) = f64::from(position as f32 * frequency).sin_cos();
+        let [a, b] = from.map(|col| input[col]);
+        (output[to[0]], output[to[1]]) = (a * cos - b * sin, b * cos + a * sin);
+    }
+    write_row(values, 0, &output);
+}
+
+fn rope(op: &Rope) {
+    for row in 0..op.rows {
+        let position = position_of(op.positions, row / op.heads);
+        turn(op.values.row(row), position, op.frequencies, [Pairing::Interleaved, Pairing::Halves]);
+    }
+}
+
+fn rope_heads(op: &RopeHeads) {
+    for row in 0..op.tokens * op.heads {
+        let position = position_of(op.positions, row / op.heads);
+        turn(op.values.plus_floats(row * op.width), position, op.frequencies, [op.pairing; 2]);
     }
 }
 

@@ -2,6 +2,8 @@
 
 mod arrays;
 mod decode;
+mod layers;
+mod logits;
 mod math;
 
 use std::collections::BTreeMap;
@@ -113,6 +115,10 @@ impl Backend for CpuBackend {
         self.allocations.insert(address, (buffer, bytes));
         self.allocated_bytes += bytes;
         Ok(address)
+    }
+
+    fn alloc_mapped(&mut self, bytes: usize) -> Result<(Address, Address)> {
+        self.alloc(bytes).map(|address| (address, address))
     }
 
     fn free(&mut self, address: Address) {

@@ -5,8 +5,8 @@ use super::kernels::{Kernel, Launch, WARP_THREADS};
 use super::params::*;
 use super::products::padded;
 use crate::backend::arrays::{
-    ArrayOp, Convolve, DeltaRule, Function, Gate, Map, Norm, Positions, Rope, RotatedGate,
-    RouterScores,
+    ArrayOp, Convolve, DeltaRule, Function, Gate, Map, Norm, Pairing, Positions, Rope, RopeHeads,
+    RotatedGate, RouterScores,
 };
 use crate::error::Result;
 use crate::ops::delta::{MAX_DELTA_HEADS, MAX_DELTA_WIDTH};
@@ -19,10 +19,19 @@ const _: () = assert!(
 );
 
 /// Gives each row just enough threads to hold it, and returns the log2 of their number too.
-fn team_launch(kernel: Kernel, rows: usize, width: usize) -> (Launch, u32) {
+pub(super) fn team_launch(kernel: Kernel, rows: usize, width: usize) -> (Launch, u32) {
     let team = (width as u32).div_ceil(TEAM_THREAD_COLS).next_power_of_two().min(TEAM_MAX_THREADS);
     let threads = team.max(FLAT_THREADS);
     (Launch { threads, ..kernel.on(rows.div_ceil((threads / team) as usize)) }, team.ilog2())
+}
+
+fn position_rule(positions: Positions) -> PositionRule {
+    match positions {
+        Positions::From { first, period } => {
+            PositionRule { list: std::ptr::null(), first, period: period.unwrap_or(0) as u32 }
+        }
+        Positions::Listed(list) => PositionRule { list: list.as_ptr(), first: 0, period: 0 },
+    }
 }
 
 impl Engine {
@@ -35,6 +44,12 @@ impl Engine {
             ArrayOp::RouterScores(op) => self.router_scores(op),
             ArrayOp::Convolve(op) => self.convolve(op),
             ArrayOp::DeltaRule(op) => self.delta_rule(op),
+            ArrayOp::RopeHeads(op) => self.rope_heads(op),
+            ArrayOp::Softmax(op) => self.softmax(op, false),
+            ArrayOp::TopK(op) => self.top_k(op),
+            ArrayOp::Confidence(op) => self.confidence(op),
+            ArrayOp::Causal(op) => self.causal(op),
+            ArrayOp::Network(op) => self.network(op),
         }
     }
 
@@ -46,6 +61,8 @@ impl Engine {
             Function::CappedGate { gate_cap, up_cap } => {
                 (MapFunction::CappedGate, [gate_cap, up_cap])
             }
+            Function::Scale(factor) => (MapFunction::Scale, [factor, 0.0]),
+            Function::Sigmoid => (MapFunction::Sigmoid, [0.0; 2]),
         };
         let params = MapParams {
             target: op.target.address.as_ptr(),
@@ -86,16 +103,11 @@ impl Engine {
     }
 
     fn rope(&self, op: &Rope) -> Result<()> {
-        let (positions, first_position) = match op.positions {
-            Positions::From(first) => (std::ptr::null(), first),
-            Positions::Listed(list) => (list.as_ptr::<i32>().cast_const(), 0),
-        };
         let params = RopeParams {
             values: op.values.address.as_ptr(),
-            positions,
+            positions: position_rule(op.positions),
             stride: op.values.stride as u64,
             rows: op.rows as u64,
-            first_position,
             heads: op.heads as u32,
             pairs: op.frequencies.len() as u32,
             frequencies: padded(op.frequencies),
@@ -104,6 +116,25 @@ impl Engine {
             Kernel::Rope.on(op.rows.div_ceil((FLAT_THREADS / WARP_THREADS) as usize)),
             &params,
         )
+    }
+
+    fn rope_heads(&self, op: &RopeHeads) -> Result<()> {
+        let (pairs, interleaved) = (op.frequencies.len(), op.pairing == Pairing::Interleaved);
+        let front_cols = if interleaved { pairs.next_multiple_of(4).min(2 * pairs) } else { pairs };
+        let params = RopeHeadsParams {
+            values: op.values.as_ptr(),
+            positions: position_rule(op.positions),
+            tokens: op.tokens as u64,
+            heads: op.heads as u32,
+            width: op.width as u32,
+            front_cols: front_cols as u32,
+            back_cols: (2 * pairs - front_cols) as u32,
+            interleaved: interleaved.into(),
+            frequencies: padded(op.frequencies),
+        };
+        let runs = op.tokens * op.heads.div_ceil(ROPE_THREAD_HEADS as usize);
+        let threads = runs * front_cols.div_ceil(4);
+        self.launch(Kernel::RopeHeads.on(threads.div_ceil(FLAT_THREADS as usize)), &params)
     }
 
     fn rotated_gate(&self, op: &RotatedGate) -> Result<()> {

@@ -13,6 +13,7 @@ use cudarc::driver::sys::{
 use super::context::{Context, Handle, Stream};
 use super::driver::{NOT_FOUND, call};
 use super::layout::Codes;
+use super::logits::TOP_K_SHARED_BYTES;
 use super::params::*;
 use crate::backend::DeviceInfo;
 use crate::error::{Error, ErrorKind, Result, ensure};
@@ -65,6 +66,19 @@ pub(super) enum Kernel {
     Router,
     Convolve,
     DeltaRule,
+    RopeHeads,
+    Softmax,
+    SoftmaxSurvey,
+    Spread,
+    TopKNarrow,
+    TopKPiece,
+    NetworkFew,
+    NetworkMany,
+    /// With the rows per block.
+    CausalPlain(u32),
+    /// With the padded width of a head.
+    CausalMma(u32),
+    CausalMerge,
     ReadCeiling,
     MultiplyCeiling(Tier),
 }
@@ -93,6 +107,20 @@ const SINGLE_KERNELS: &[(Kernel, &str, u32)] = &[
     (Kernel::Merge, "merge", MERGE_THREADS),
     (Kernel::UnfoldOne, "unfold_one", FOLD_THREADS),
     (Kernel::UnfoldMany, "unfold_many", DENSE_TILE_THREADS),
+    (Kernel::RopeHeads, "rope_heads", FLAT_THREADS),
+    (Kernel::Softmax, "softmax_rows", TEAM_MAX_THREADS),
+    (Kernel::SoftmaxSurvey, "softmax_survey", TEAM_MAX_THREADS),
+    (Kernel::Spread, "spread", TEAM_MAX_THREADS),
+    (Kernel::TopKNarrow, "top_k_narrow", FLAT_THREADS),
+    (Kernel::TopKPiece, "top_k_piece", TOP_K_THREADS),
+    (Kernel::NetworkFew, "network_few", NETWORK_THREADS),
+    (Kernel::NetworkMany, "network_many", NETWORK_THREADS),
+    (Kernel::CausalPlain(4), "causal_plain_4", CAUSAL_PLAIN_THREADS),
+    (Kernel::CausalPlain(8), "causal_plain_8", CAUSAL_PLAIN_THREADS),
+    (Kernel::CausalMma(64), "causal_mma_64", CAUSAL_MMA_THREADS),
+    (Kernel::CausalMma(128), "causal_mma_128", CAUSAL_MMA_THREADS),
+    (Kernel::CausalMma(256), "causal_mma_256", CAUSAL_MMA_THREADS),
+    (Kernel::CausalMerge, "causal_merge", CAUSAL_MERGE_WARPS * WARP_THREADS),
     (Kernel::RepackCodes, "repack_code_rows", FLAT_THREADS),
     (Kernel::RepackE8, "repack_e8_rows", FLAT_THREADS),
     (Kernel::RepackFloats, "repack_float_rows", FLAT_THREADS),
@@ -158,6 +186,8 @@ impl Kernel {
             Self::Mma(..) | Self::MmaS4 => MMA_SHARED_BYTES,
             Self::Wgmma(..) => WGMMA_SHARED_BYTES,
             Self::Attend(_) => ATTEND_SHARED_BYTES,
+            Self::CausalMma(_) => CAUSAL_SHARED_BYTES,
+            Self::TopKPiece => TOP_K_SHARED_BYTES,
             _ => 0,
         }
     }

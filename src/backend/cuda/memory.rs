@@ -58,7 +58,7 @@ pub(super) struct PinnedMemory {
     host: Handle<*mut u8>,
     /// Where kernels find it.
     pub address: Address,
-    bytes: usize,
+    pub bytes: usize,
 }
 
 impl PinnedMemory {

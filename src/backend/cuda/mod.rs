@@ -2,12 +2,14 @@
 //!
 //! - Driver objects: `driver`, `context`, `memory`, `kernels`.
 //! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `transfers`, `copy_pool`, `uncached`.
-//! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`.
-//! - Launches: `engine`, `weights`, `products`, `attention`, `arrays`, `ceilings`, with `params`.
+//! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`, `causal_plan`.
+//! - Launches: `engine`, `weights`, `products`, `attention`, `arrays`, `logits`, `layers`,
+//!   `ceilings`, with `params`.
 
 mod arrays;
 mod attention;
 mod attention_plan;
+mod causal_plan;
 mod ceilings;
 mod context;
 mod copy_pool;
@@ -16,7 +18,9 @@ mod engine;
 mod free_list;
 mod heap;
 mod kernels;
+mod layers;
 mod layout;
+mod logits;
 mod memory;
 mod params;
 mod product_plan;
@@ -35,7 +39,7 @@ use self::driver::Driver;
 use self::engine::Engine;
 use self::heap::Heap;
 use self::kernels::Kernels;
-use self::memory::DeviceMemory;
+use self::memory::{DeviceMemory, PinnedMemory};
 use self::params::Layout;
 use super::arrays::ArrayOp;
 use super::{
@@ -58,6 +62,7 @@ pub(crate) struct CudaBackend {
     /// `None` where the platform cannot provide it. Each tensor is then an allocation of its own.
     heap: Option<Heap>,
     allocations: BTreeMap<Address, DeviceMemory>,
+    mapped: BTreeMap<Address, PinnedMemory>,
     tables: Tables,
 }
 
@@ -75,8 +80,8 @@ impl CudaBackend {
         info.tier = Some(engine.abilities.tier);
         let heap = Heap::new(&context, info.total_bytes).ok();
         info.page_bytes = heap.is_none().then_some(DRIVER_PAGE_BYTES);
-        let (allocations, tables) = Default::default();
-        Ok(Self { context, info, engine: Some(engine), heap, allocations, tables })
+        let (allocations, mapped, tables) = Default::default();
+        Ok(Self { context, info, engine: Some(engine), heap, allocations, mapped, tables })
     }
 
     /// Runs `work` with our context current, whatever the host has selected on this thread.
@@ -127,8 +132,19 @@ impl Backend for CudaBackend {
         Ok(address)
     }
 
+    fn alloc_mapped(&mut self, bytes: usize) -> Result<(Address, Address)> {
+        let _entered = self.context.enter()?;
+        let mut memory = PinnedMemory::new(&self.context, bytes)?;
+        let host = memory.slice(0..bytes);
+        host.fill(0);
+        let addresses = (Address(host.as_mut_ptr() as u64), memory.address);
+        self.mapped.insert(memory.address, memory);
+        Ok(addresses)
+    }
+
     fn free(&mut self, address: Address) {
         self.allocations.remove(&address);
+        self.mapped.remove(&address);
     }
 
     fn alloc_packed(&mut self, bytes: usize) -> Result<Address> {
@@ -148,8 +164,13 @@ impl Backend for CudaBackend {
 
     fn reach(&mut self, address: Address) -> Result<Option<usize>> {
         // Our own allocations are quicker to look up than the driver's.
-        let before = self.allocations.range(..=address).next_back();
-        match before.and_then(|(&start, memory)| address.bytes_until(start + memory.bytes)) {
+        let device = self.allocations.range(..=address).next_back();
+        let mapped = self.mapped.range(..=address).next_back();
+        let end = Option::max(
+            device.map(|(&start, memory)| start + memory.bytes),
+            mapped.map(|(&start, memory)| start + memory.bytes),
+        );
+        match end.and_then(|end| address.bytes_until(end)) {
             Some(bytes @ 1..) => Ok(Some(bytes)),
             _ => self.context.enter().and_then(|_entered| self.context.reach(address)),
         }

@@ -91,6 +91,30 @@ pub const ROTATE_MAX_PIECE: u32 = 32768;
 pub const DELTA_MAX_HEADS: usize = 64;
 pub const DELTA_MAX_KEY_WIDTH: u32 = 256;
 
+/// Heads of a token that one thread turns.
+pub const ROPE_THREAD_HEADS: u32 = 4;
+pub const TOP_K_THREADS: u32 = 512;
+
+pub const NETWORK_THREADS: u32 = 128;
+pub const NETWORK_MAX_WIDTH: u32 = 256;
+pub const NETWORK_MAX_LAYERS: usize = 16;
+/// Points per block of the two network kernels.
+pub const NETWORK_FEW_POINTS: u32 = 8;
+pub const NETWORK_MANY_POINTS: u32 = 32;
+
+pub const CAUSAL_MAX_WIDTH: u32 = 256;
+pub const CAUSAL_PLAIN_THREADS: u32 = 128;
+/// Columns of a head that a lane of the plain kernel holds, and the fewest lanes to a head.
+pub const CAUSAL_LANE_COLS: u32 = 8;
+pub const CAUSAL_MIN_LANES: u32 = 4;
+pub const CAUSAL_MMA_THREADS: u32 = 256;
+/// The most columns of a head that a warp of the tensor-core kernel holds.
+pub const CAUSAL_WARP_COLS: u32 = 128;
+pub const CAUSAL_SHARED_BYTES: u32 = 78 * 1024;
+pub const CAUSAL_MERGE_WARPS: u32 = 16;
+/// Splits that a warp of the merge kernel loads at once.
+pub const CAUSAL_MERGE_SPLITS: u32 = 4;
+
 /// The row of a [`CombineTerm`] that adds nothing.
 pub const NO_ROW: u32 = 0xffff_ffff;
 
@@ -304,6 +328,8 @@ pub enum MapFunction {
     Add,
     SiluMul,
     CappedGate,
+    Scale,
+    Sigmoid,
 }
 
 #[repr(C)]
@@ -342,13 +368,20 @@ pub struct NormParams {
 }
 
 #[repr(C)]
+pub struct PositionRule {
+    /// NULL if positions count up from `first`.
+    pub list: *const i32,
+    pub first: i32,
+    /// The tokens after which they start again, or 0.
+    pub period: u32,
+}
+
+#[repr(C)]
 pub struct RopeParams {
     pub values: *mut f32,
-    /// NULL if positions count up from `first_position`.
-    pub positions: *const i32,
+    pub positions: PositionRule,
     pub stride: u64,
     pub rows: u64,
-    pub first_position: i32,
     pub heads: u32,
     pub pairs: u32,
     pub frequencies: [f32; ROPE_MAX_PAIRS],
@@ -391,6 +424,126 @@ pub struct DeltaParams {
     pub value_width: u32,
     pub decay: [f32; DELTA_MAX_HEADS],
     pub rate: [f32; DELTA_MAX_HEADS],
+}
+
+#[repr(C)]
+pub struct RopeHeadsParams {
+    pub values: *mut f32,
+    pub positions: PositionRule,
+    pub tokens: u64,
+    pub heads: u32,
+    pub width: u32,
+    /// The columns that turn, as two runs. The second is no longer, and no pair of neighbours
+    /// straddles them.
+    pub front_cols: u32,
+    pub back_cols: u32,
+    pub interleaved: u32,
+    pub frequencies: [f32; ROPE_MAX_PAIRS],
+}
+
+#[repr(C)]
+pub struct SoftmaxParams {
+    pub target: *mut f32,
+    pub source: *const f32,
+    /// Two floats for each block, if rows have more than one.
+    pub piece_stats: *mut f32,
+    pub rows: u64,
+    pub width: u32,
+    pub team_shift: u32,
+    pub row_blocks: u32,
+    /// Whether the target has just one float for a row: its largest share, less `1 / width`.
+    pub only_confidence: u32,
+}
+
+#[repr(C)]
+pub struct SpreadParams {
+    pub output: *mut f32,
+    pub values: *const f32,
+    pub count: u32,
+    pub team_shift: u32,
+}
+
+#[repr(C)]
+pub struct TopKParams {
+    pub values: *mut f32,
+    pub indices: *mut i32,
+    pub source: *const f32,
+    /// The keys that the launch before kept, or NULL in the first.
+    pub earlier_keys: *const u64,
+    pub kept_keys: *mut u64,
+    pub rows: u64,
+    pub width: u32,
+    pub picks: u32,
+    /// The picks, rounded up to a power of two.
+    pub sorted_keys: u32,
+    pub team_shift: u32,
+    /// For each row: the keys that this launch reads, its blocks, and the keys that they keep.
+    pub candidates: u32,
+    pub pieces: u32,
+    pub kept: u32,
+}
+
+/// `backend::layers::Activation` gives the formulas.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum LayerFunction {
+    Identity,
+    Tanh,
+    Silu,
+    Relu,
+    SineCosine,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct NetworkLayer {
+    pub weights: *const f32,
+    /// May be NULL.
+    pub bias: *const f32,
+    pub outputs: u32,
+    pub function: LayerFunction,
+    pub scale: f32,
+}
+
+#[repr(C)]
+pub struct NetworkParams {
+    pub output: *mut f32,
+    pub input: *const f32,
+    pub points: u64,
+    pub inputs: u32,
+    pub layer_count: u32,
+    pub layers: [NetworkLayer; NETWORK_MAX_LAYERS],
+}
+
+/// For attention over ordinary heads. `kernels/causal_work.cuh` describes how it is divided.
+#[repr(C)]
+pub struct CausalParams {
+    pub output: *mut f32,
+    pub q: *const f32,
+    pub keys: *const f32,
+    pub values: *const f32,
+    /// NULL, or the tokens of each sequence.
+    pub lengths: *const i32,
+    /// `splits` rows of `width` floats for each row of the output.
+    pub pieces: SoftmaxState,
+    pub sequence_stride: u64,
+    pub head_stride: u64,
+    pub token_stride: u64,
+    pub sequences: u32,
+    pub queries: u32,
+    pub tokens: u32,
+    pub kv_heads: u32,
+    /// Query heads to a key head.
+    pub group: u32,
+    pub width: u32,
+    /// The caller's scale times log2(e).
+    pub scale: f32,
+    pub splits: u32,
+    pub split_tokens: u32,
+    /// The log2 of the lanes that share a head in the plain kernel.
+    pub team_shift: u32,
+    /// Whether every head of the queries and the caches is made of aligned `float4`s.
+    pub aligned: u32,
 }
 
 #[repr(C)]

@@ -1,0 +1,64 @@
+//! Attention over ordinary heads, and small networks, as plain loops.
+
+use super::arrays::{read_integer, silu};
+use super::decode::dot;
+use super::logits::softmax_of;
+use super::math::add_scaled;
+use super::{read_row, write_row};
+use crate::backend::Address;
+use crate::backend::layers::{Activation, Causal, CausalShape, Network};
+
+pub(super) fn causal(op: &Causal) {
+    let CausalShape { sequences, queries, tokens, heads, kv_heads, width, scale } = op.shape;
+    let group = op.shape.group();
+    for (sequence, kv_head) in (0..sequences * kv_heads).map(|i| (i / kv_heads, i % kv_heads)) {
+        let length = op.lengths.map_or(tokens, |lengths| {
+            (read_integer(lengths, sequence).max(0) as usize).clamp(queries, tokens)
+        });
+        let start = sequence * op.strides.sequence + kv_head * op.strides.head;
+        let [keys, values] = [op.keys, op.values].map(|cache: Address| -> Vec<_> {
+            let head = |token| cache.plus_floats(start + token * op.strides.token);
+            (0..length).map(|token| read_row(head(token), 0, width)).collect()
+        });
+        for (query, member) in (0..queries * group).map(|i| (i / group, i % group)) {
+            let row = (sequence * queries + query) * heads + kv_head * group + member;
+            let q = read_row(op.q, row, width);
+            let visible = &keys[..=length - queries + query];
+            let scores = visible.iter().map(|key| f64::from(scale) * dot(&q, key)).collect();
+            let mut mixed = vec![0.0; width];
+            for (share, value) in softmax_of(scores).into_iter().zip(&values) {
+                add_scaled(&mut mixed, share, value);
+            }
+            write_row(op.output, row, &mixed);
+        }
+    }
+}
+
+fn activate(activation: Activation, sums: Vec<f64>) -> Vec<f64> {
+    let each = |function: fn(f64) -> f64| sums.iter().copied().map(function);
+    match activation {
+        Activation::Identity => sums,
+        Activation::Tanh => each(f64::tanh).collect(),
+        Activation::Silu => each(silu).collect(),
+        Activation::Relu => each(|z| if z < 0.0 { 0.0 } else { z }).collect(),
+        Activation::SineCosine => each(f64::sin).chain(each(f64::cos)).collect(),
+    }
+}
+
+pub(super) fn network(op: &Network) {
+    let mut points: Vec<_> = (0..op.points).map(|row| read_row(op.input, row, op.inputs)).collect();
+    for layer in op.layers {
+        let width = points[0].len();
+        let weights = read_row(layer.weights, 0, layer.outputs * width);
+        let zeros = || vec![0.0; layer.outputs];
+        let bias = layer.bias.map_or_else(zeros, |bias| read_row(bias, 0, layer.outputs));
+        for point in &mut points {
+            let sum = |(row, bias)| f64::from(layer.scale) * dot(row, point) + bias;
+            let sums = weights.chunks(width).zip(bias.iter().copied()).map(sum).collect();
+            *point = activate(layer.activation, sums);
+        }
+    }
+    for (row, point) in points.iter().enumerate() {
+        write_row(op.output, row, point);
+    }
+}

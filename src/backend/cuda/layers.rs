@@ -1,0 +1,94 @@
+//! Launches attention over ordinary heads, and small networks.
+
+use std::f32::consts::LOG2_E;
+
+use super::causal_plan::CausalPlan;
+use super::engine::Engine;
+use super::kernels::Kernel;
+use super::params::*;
+use crate::backend::layers::{Activation, Causal, Layer, Network};
+use crate::error::Result;
+use crate::ops::causal::MAX_HEAD_WIDTH;
+use crate::ops::network::{MAX_LAYER_WIDTH, MAX_LAYERS};
+
+const _: () = assert!(
+    CAUSAL_MAX_WIDTH as usize == MAX_HEAD_WIDTH
+        && NETWORK_MAX_WIDTH as usize == MAX_LAYER_WIDTH
+        && NETWORK_MAX_LAYERS == MAX_LAYERS
+);
+
+fn network_layer(layer: &Layer) -> NetworkLayer {
+    NetworkLayer {
+        weights: layer.weights.as_ptr(),
+        bias: layer.bias.unwrap_or_default().as_ptr(),
+        outputs: layer.outputs as u32,
+        function: match layer.activation {
+            Activation::Identity => LayerFunction::Identity,
+            Activation::Tanh => LayerFunction::Tanh,
+            Activation::Silu => LayerFunction::Silu,
+            Activation::Relu => LayerFunction::Relu,
+            Activation::SineCosine => LayerFunction::SineCosine,
+        },
+        scale: layer.scale,
+    }
+}
+
+impl Engine {
+    pub fn causal(&mut self, op: &Causal) -> Result<()> {
+        let Causal { shape, strides, .. } = op;
+        let plan = CausalPlan::new(shape, &self.abilities);
+        let mixed_bytes = (plan.piece_rows() * shape.width).next_multiple_of(4) * size_of::<f32>();
+        let stats_bytes = plan.piece_rows() * size_of::<[f32; 2]>();
+        let scratch = self.scratch.at_least(mixed_bytes + stats_bytes)?;
+        let steps = shape.width | strides.sequence | strides.token | strides.head;
+        let starts = op.q.0 | op.keys.0 | op.values.0;
+        let lanes = (shape.width as u32).div_ceil(CAUSAL_LANE_COLS).next_power_of_two();
+        let params = CausalParams {
+            output: op.output.as_ptr(),
+            q: op.q.as_ptr(),
+            keys: op.keys.as_ptr(),
+            values: op.values.as_ptr(),
+            lengths: op.lengths.unwrap_or_default().as_ptr(),
+            pieces: SoftmaxState {
+                mixed: scratch.as_ptr(),
+                stats: (scratch + mixed_bytes).as_ptr(),
+            },
+            sequence_stride: strides.sequence as u64,
+            head_stride: strides.head as u64,
+            token_stride: strides.token as u64,
+            sequences: shape.sequences as u32,
+            queries: shape.queries as u32,
+            tokens: shape.tokens as u32,
+            kv_heads: shape.kv_heads as u32,
+            group: shape.group() as u32,
+            width: shape.width as u32,
+            scale: shape.scale * LOG2_E,
+            splits: plan.splits as u32,
+            split_tokens: plan.split_tokens as u32,
+            team_shift: lanes.max(CAUSAL_MIN_LANES).ilog2(),
+            aligned: (steps.is_multiple_of(4) && starts.is_multiple_of(16)).into(),
+        };
+        self.launch(plan.attend, &params)?;
+        plan.merge.map_or(Ok(()), |merge| self.launch(merge, &params))
+    }
+
+    pub fn network(&self, op: &Network) -> Result<()> {
+        let last = op.layers.len() - 1;
+        let params = NetworkParams {
+            output: op.output.as_ptr(),
+            input: op.input.as_ptr(),
+            points: op.points as u64,
+            inputs: op.inputs as u32,
+            layer_count: op.layers.len() as u32,
+            layers: std::array::from_fn(|index| network_layer(&op.layers[index.min(last)])),
+        };
+        // Large blocks read the weights less often, which pays once they reach most SMs.
+        let large_blocks = op.points.div_ceil(NETWORK_MANY_POINTS as usize);
+        let launch = if 4 * large_blocks > 3 * self.abilities.multiprocessors {
+            Kernel::NetworkMany.on(large_blocks)
+        } else {
+            Kernel::NetworkFew.on(op.points.div_ceil(NETWORK_FEW_POINTS as usize))
+        };
+        self.launch(launch, &params)
+    }
+}
