@@ -6,6 +6,7 @@ import "C"
 import (
 	"math"
 	"sync"
+	"unsafe"
 )
 
 const floatBytes = 4
@@ -16,6 +17,7 @@ type Buffer struct {
 	address C.uintptr_t
 	device  Device
 	length  int
+	host    *C.float // nil unless the memory is mapped
 
 	// Addresses are reused, so the library cannot tell a freed one from a live one. The memory
 	// therefore stays until the buffer is closed and no call is using it.
@@ -26,6 +28,13 @@ type Buffer struct {
 
 // Alloc returns a buffer of length values, whose contents are unspecified.
 func (d Device) Alloc(length int) (*Buffer, error) {
+	return d.alloc(length, func(b *Buffer, bytes C.size_t) {
+		b.address = C.shim_pipe_alloc(C.int(d), bytes)
+	})
+}
+
+// alloc checks the request and lets allocate set the address, which stays 0 on failure.
+func (d Device) alloc(length int, allocate func(b *Buffer, bytes C.size_t)) (*Buffer, error) {
 	var c checker
 	c.ordinal(d)
 	if length < 1 || length > math.MaxInt/floatBytes {
@@ -36,7 +45,7 @@ func (d Device) Alloc(length int) (*Buffer, error) {
 	}
 	b := &Buffer{device: d, length: length}
 	err := call(func() C.uintptr_t {
-		b.address = C.shim_pipe_alloc(C.int(d), C.size_t(length*floatBytes))
+		allocate(b, C.size_t(length*floatBytes))
 		return b.address
 	})
 	if err != nil {
@@ -86,7 +95,9 @@ func (b *Buffer) release() {
 	b.users--
 	last := b.closed && b.users == 0
 	b.mu.Unlock()
-	if last {
+	if last && b.host != nil {
+		C.coli_cuda_mapped_free(C.int(b.device), unsafe.Pointer(b.host))
+	} else if last {
 		C.shim_pipe_free(C.int(b.device), b.address)
 	}
 }

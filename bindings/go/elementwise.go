@@ -21,6 +21,20 @@ func (v View) SiLUMul(up View) error {
 	})
 }
 
+// Scale queues v[i] *= factor.
+func (v View) Scale(factor float32) error {
+	return new(checker).callOn([]View{v}, func(device C.int) C.int {
+		return C.shim_pipe_scale(device, v.address(), C.size_t(v.length), C.float(factor))
+	})
+}
+
+// Sigmoid queues v[i] = 1 / (1 + exp(-v[i])).
+func (v View) Sigmoid() error {
+	return new(checker).callOn([]View{v}, func(device C.int) C.int {
+		return C.shim_pipe_sigmoid(device, v.address(), C.size_t(v.length))
+	})
+}
+
 // AddRows queues the addition of row k of partial to row targets[k] of v. The targets are distinct
 // rows of v, or negative to skip one.
 //

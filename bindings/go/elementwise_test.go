@@ -23,6 +23,15 @@ func TestAddAndSiLUMul(t *testing.T) {
 	fails(t, colicuda.View{}.Add(colicuda.View{}), "does not come from Alloc")
 }
 
+func TestScaleAndSigmoid(t *testing.T) {
+	open(t)
+	x := resident(t, device, []float32{-1, 0, 4})
+	succeeds(t, x.Scale(-0.5))
+	succeeds(t, x.Sigmoid())
+	near(t, download(t, x), []float64{sigmoid(0.5), 0.5, sigmoid(-2)}, productTolerance)
+	fails(t, slice(t, x, 0, 0).Sigmoid(), "pipe_sigmoid: ")
+}
+
 func TestAddRows(t *testing.T) {
 	open(t)
 	x := resident(t, device, []float32{1, 2, 3, 4, 5, 6})

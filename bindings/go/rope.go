@@ -12,6 +12,9 @@ type RoPE struct {
 	// Token s is at First + s, unless Positions is set and has a value for each token.
 	First     int
 	Positions IntView
+	// Period, unless zero, puts token s at First + s%Period, for a batch of equal sequences.
+	// Deinterleave takes none.
+	Period int
 }
 
 // Deinterleave queues the rotation of x in place, as absorbed attention expects it: pair j is read
@@ -19,9 +22,32 @@ type RoPE struct {
 func (r RoPE) Deinterleave(x Rows) error {
 	var c checker
 	shape := c.rope(r, x)
+	if r.Period != 0 {
+		c.fail("Deinterleave takes no Period, got %d", r.Period)
+	}
 	return c.callOn(withOptional([]View{x.view}, r.Positions.words), func(device C.int) C.int {
 		return C.shim_pipe_rope(device, x.address(), shape, r.Positions.words.address(),
 			C.int(r.First), C.int(r.Heads), C.float(r.Theta))
+	})
+}
+
+// RotateHalves queues the rotation of x in place, where pair j is columns j and R/2 + j.
+// The columns of x start at 0.
+func (r RoPE) RotateHalves(x Rows) error { return r.rotate(x, false) }
+
+// RotateInterleaved is RotateHalves where pair j is columns 2j and 2j+1.
+func (r RoPE) RotateInterleaved(x Rows) error { return r.rotate(x, true) }
+
+func (r RoPE) rotate(x Rows, interleaved bool) error {
+	var c checker
+	shape := c.rope(r, x)
+	c.integer("Period", r.Period)
+	if x.low != 0 {
+		c.fail("the rotated columns must start at 0, got %d", x.low)
+	}
+	return c.callOn(withOptional([]View{x.view}, r.Positions.words), func(device C.int) C.int {
+		return C.shim_pipe_rope_heads(device, x.address(), shape, r.Positions.words.address(),
+			C.int(r.First), C.int(r.Period), C.int(r.Heads), C.float(r.Theta), flag(interleaved))
 	})
 }
 

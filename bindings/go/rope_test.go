@@ -50,3 +50,17 @@ func TestDeinterleavingRoPE(t *testing.T) {
 	counted.First = 1 << 31
 	fails(t, counted.Deinterleave(x.Rows(2)), "First must fit 32 bits")
 }
+
+func TestOrdinaryRoPE(t *testing.T) {
+	f := newFixture(t)
+	rope := colicuda.RoPE{Heads: heads, Theta: ropeTheta, First: 3, Period: 2}
+	f.checkRoPE(rope.RotateHalves, 0, halves, halves, 3, 4, 3, 4)
+	listed := colicuda.RoPE{Heads: heads, Theta: ropeTheta, Positions: residentInts(t, 8, 1)}
+	f.checkRoPE(listed.RotateInterleaved, 0, neighbours, neighbours, 8, 1)
+
+	x := resident(t, device, f.values(12))
+	fails(t, rope.RotateHalves(x.Columns(4, 2, 4)), "must start at 0, got 2")
+	fails(t, rope.Deinterleave(x.Rows(4)), "takes no Period")
+	rope.Period = 1 << 32
+	fails(t, rope.RotateHalves(x.Rows(4)), "Period must fit 32 bits")
+}

@@ -78,4 +78,85 @@ static inline int shim_resident_take(int home, const int *devices, int count, ui
                                                 D);
 }
 
+static inline int shim_pipe_scale(int device, uintptr_t x, size_t n, float factor) {
+    return coli_cuda_pipe_scale(device, FLOATS(x), n, factor);
+}
+
+static inline int shim_pipe_sigmoid(int device, uintptr_t x, size_t n) {
+    return coli_cuda_pipe_sigmoid(device, FLOATS(x), n);
+}
+
+static inline int shim_pipe_softmax(int device, uintptr_t y, uintptr_t x, int S, int D) {
+    return coli_cuda_pipe_softmax_rows(device, FLOATS(y), FLOATS(x), S, D);
+}
+
+static inline int shim_pipe_topk(int device, uintptr_t values, uintptr_t indices, uintptr_t x,
+                                 int S, int D, int k) {
+    return coli_cuda_pipe_topk_rows(device, FLOATS(values), INTS(indices), FLOATS(x), S, D, k);
+}
+
+static inline int shim_pipe_confidence(int device, uintptr_t stats, uintptr_t logits, int B,
+                                       int K) {
+    return coli_cuda_pipe_confidence_stats(device, FLOATS(stats), FLOATS(logits), B, K);
+}
+
+static inline int shim_pipe_l2norm(int device, uintptr_t y, uintptr_t x, int heads, int D,
+                                   float eps) {
+    return coli_cuda_pipe_l2norm_heads(device, FLOATS(y), FLOATS(x), heads, 1, D, eps);
+}
+
+static inline int shim_pipe_rmsnorm_gated(int device, uintptr_t y, uintptr_t x, uintptr_t gate,
+                                          uintptr_t w, int heads, int D, float eps, int sigmoid) {
+    return coli_cuda_pipe_rmsnorm_gated(device, FLOATS(y), FLOATS(x), FLOATS(gate), FLOATS(w),
+                                        heads, 1, D, eps, sigmoid);
+}
+
+static inline int shim_pipe_rope_heads(int device, uintptr_t x, shim_rows r, uintptr_t list,
+                                       int first, int period, int heads, float theta,
+                                       int interleaved) {
+    return coli_cuda_pipe_rope_heads(device, FLOATS(x), INTS(list), r.count / heads, heads,
+                                     r.stride, r.width, first, period, theta, interleaved);
+}
+
+typedef struct {
+    int B, S, T, H, Hkv, D;
+    size_t sequence_stride, token_stride, head_stride;
+    float scale;
+} shim_causal;
+
+static inline int shim_pipe_attention(int device, shim_causal a, uintptr_t y, uintptr_t q,
+                                      uintptr_t k, uintptr_t v, uintptr_t lengths) {
+    return coli_cuda_pipe_attention(device, FLOATS(y), FLOATS(q), FLOATS(k), FLOATS(v),
+                                    INTS(lengths), a.B, a.S, a.T, a.H, a.Hkv, a.D,
+                                    a.sequence_stride, a.token_stride, a.head_stride, a.scale);
+}
+
+#define SHIM_MAX_LAYERS 16
+
+typedef struct {
+    uintptr_t weights, bias;
+    int outputs, activation;
+    float scale;
+} shim_layer;
+
+/* The caller keeps `count` within SHIM_MAX_LAYERS. */
+static inline int shim_pipe_mlp(int device, uintptr_t y, uintptr_t x, const shim_layer *given,
+                                int count, int S, int I) {
+    ColiCudaMlpLayer layers[SHIM_MAX_LAYERS];
+    for (int i = 0; i < count; i++) {
+        shim_layer l = given[i];
+        layers[i] =
+            (ColiCudaMlpLayer){FLOATS(l.weights), FLOATS(l.bias), l.outputs, l.activation, l.scale};
+    }
+    return coli_cuda_pipe_mlp_fused(device, FLOATS(y), FLOATS(x), layers, count, S, I);
+}
+
+/* Returns the host address, or NULL. */
+static inline float *shim_mapped_alloc(int device, uintptr_t *address, size_t bytes) {
+    void *on_device = NULL;
+    float *host = coli_cuda_mapped_alloc(device, &on_device, bytes);
+    *address = (uintptr_t)on_device;
+    return host;
+}
+
 #endif /* COLICUDA_SHIM_VIEWS_H */

@@ -1,0 +1,76 @@
+package colicuda
+
+// #include "shim_views.h"
+import "C"
+
+// CausalAttention is ordinary multi-head or grouped-query attention on the device.
+type CausalAttention struct {
+	Heads   int
+	KVHeads int     // a divisor of Heads; neighbouring query heads share one
+	HeadDim int     // up to 256
+	Scale   float32 // the factor on every score
+}
+
+// KVCache is the keys and values of a batch of sequences, which have the same layout.
+type KVCache struct {
+	Keys, Values      View
+	Sequences, Tokens int
+
+	// Lengths, if set, gives each sequence a token count of its own, which is clamped to between the
+	// query count and Tokens.
+	Lengths IntView
+
+	// The strides count values. If all are zero the layout is [Sequences, capacity, KVHeads, HeadDim],
+	// where the capacity follows from the length of Keys. Only the first Tokens tokens are read.
+	SequenceStride, TokenStride, HeadStride int
+}
+
+// Forward queues attention from q to out, both [Sequences, S, Heads, HeadDim]. The S queries belong
+// to the last tokens of their sequence, and each sees its own token and all before it.
+func (a CausalAttention) Forward(out, q View, cache KVCache) error {
+	var c checker
+	c.size("Sequences", cache.Sequences)
+	c.size("Tokens", cache.Tokens)
+	queries := c.rows("q", q.length, cache.Sequences*c.times("Heads*HeadDim", a.Heads, a.HeadDim))
+	c.length("out", out.length, q.length)
+	if cache.Lengths != (IntView{}) {
+		c.length("Lengths", cache.Lengths.Len(), cache.Sequences)
+	}
+	cache = c.layout(a, cache)
+	args := C.shim_causal{
+		B: C.int(cache.Sequences), S: C.int(queries), T: C.int(cache.Tokens),
+		H: C.int(a.Heads), Hkv: C.int(a.KVHeads), D: C.int(a.HeadDim), scale: C.float(a.Scale),
+		sequence_stride: C.size_t(cache.SequenceStride), token_stride: C.size_t(cache.TokenStride),
+		head_stride: C.size_t(cache.HeadStride),
+	}
+	views := withOptional([]View{out, q, cache.Keys, cache.Values}, cache.Lengths.words)
+	return c.callOn(views, func(device C.int) C.int {
+		return C.shim_pipe_attention(device, args, out.address(), q.address(),
+			cache.Keys.address(), cache.Values.address(), cache.Lengths.words.address())
+	})
+}
+
+// layout fills in default strides, and checks that the last head lies within both views.
+func (c *checker) layout(a CausalAttention, k KVCache) KVCache {
+	token := c.times("KVHeads*HeadDim", a.KVHeads, a.HeadDim)
+	if k.SequenceStride == 0 && k.TokenStride == 0 && k.HeadStride == 0 {
+		capacity := c.rows("Keys", k.Keys.length, k.Sequences*token)
+		if capacity < k.Tokens {
+			c.fail("the cache has room for %d tokens, but Tokens is %d", capacity, k.Tokens)
+		}
+		k.SequenceStride, k.TokenStride, k.HeadStride = capacity*token, token, a.HeadDim
+	}
+	for _, view := range [...]View{k.Keys, k.Values} {
+		room := view.length - a.HeadDim
+		for _, axis := range [...]struct{ steps, stride int }{
+			{k.Sequences - 1, k.SequenceStride}, {k.Tokens - 1, k.TokenStride}, {a.KVHeads - 1, k.HeadStride},
+		} {
+			// This divides, as a product could overflow.
+			if room < 0 || axis.stride < 0 || axis.steps > 0 && axis.stride > room/axis.steps {
+				c.fail("the strides reach outside Keys or Values, of length %d", view.length)
+			}
+			room -= axis.steps * axis.stride
+		}
+	}
+	return k
+}
