@@ -23,11 +23,11 @@ struct FloatReader {
 };
 
 // Where the quad of a row and column lies in the tiled layout.
-struct QuadPlace {
+struct TiledQuad {
     uint32_t lane;
     uint32_t fragment;
 
-    DEVICE QuadPlace(uint32_t row, uint32_t col)
+    DEVICE TiledQuad(uint32_t row, uint32_t col)
         : lane(row % TILE_ROWS / 2 * 4 + col % 16 / 4),
           fragment(col % TILE_COLS / 16 * 2 + row % 2) {}
 
@@ -65,11 +65,11 @@ struct CodeReader {
 
     DEVICE Raw fetch(uint32_t row, uint32_t col) const {
         const uint32_t* tile = tile_words(layout, weights, row, col);
-        return {__ldg(tile + QuadPlace(row, col).word(layout.bits)), scale(row, col)};
+        return {__ldg(tile + TiledQuad(row, col).word(layout.bits)), scale(row, col)};
     }
 
     DEVICE float4 decode(Raw raw, uint32_t row, uint32_t col) const {
-        const uint32_t field = QuadPlace(row, col).fragment >> (__ffs(layout.bits) - 1);
+        const uint32_t field = TiledQuad(row, col).fragment >> (__ffs(layout.bits) - 1);
         const uint32_t bytes = top_aligned(raw.word, layout.bits, field);
         float4 quad;
         quad.x = code(bytes, 0) * raw.scale;
@@ -112,7 +112,7 @@ struct Fp8Reader {
 
     DEVICE Raw fetch(uint32_t row, uint32_t col) const {
         const uint32_t group = min(col >> layout.group_shift, layout.groups - 1);
-        return {__ldg(tile_words(layout, weights, row, col) + QuadPlace(row, col).word(Fp8::kBits)),
+        return {__ldg(tile_words(layout, weights, row, col) + TiledQuad(row, col).word(Fp8::kBits)),
                 __ldg(fp8_scales(layout, weights, row / TILE_ROWS) + group)};
     }
 
@@ -134,7 +134,7 @@ struct ExpertFormatReader {
 
     DEVICE Raw fetch(uint32_t row, uint32_t col) const {
         const uint32_t* tile = tile_words(layout, weights, row, col);
-        const QuadPlace place(row, col);
+        const TiledQuad place(row, col);
         const uint32_t group = col >> layout.group_shift;
         uint32_t magnitudes;
         uint32_t signs;
