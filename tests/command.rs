@@ -91,6 +91,10 @@ fn check_covers_every_operation_and_admits_that_no_kernel_ran() {
     for operation in ["matmul q4g23", "expert f32", "group mixed", "moe q4", "attention q4 H=64"] {
         assert_has(&check.stdout, operation);
     }
+    for operation in ["matmul e8", "group fp8", "softmax", "topk", "pipe_attention", "delta layer"]
+    {
+        assert_has(&check.stdout, operation);
+    }
 }
 
 #[test]
@@ -104,7 +108,8 @@ fn bench_reports_every_listed_case_accurately_for_both_libraries() {
         for side in [&case["ours"], &case["other"]] {
             assert!(side["us"].as_f64().is_some_and(|us| us > 0.0), "{case}");
             let accurate = side["error"].as_f64().is_some_and(|error| error > 0.0 && error < 1e-6);
-            assert!(accurate || name.starts_with("upload"), "{case}");
+            let selects = name.contains("topk") && side["error"].as_f64() == Some(0.0);
+            assert!(accurate || selects || name.starts_with("upload"), "{case}");
         }
     }
 }

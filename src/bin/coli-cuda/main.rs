@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod codebooks;
 mod data;
 mod hardware;
 mod info;

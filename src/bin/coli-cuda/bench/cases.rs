@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use coli_cuda::Format::{self, F32, Q2, Q4, Q4Grouped, Q8};
+use coli_cuda::Encoding::{self, E8, Fp8, Mxfp4};
 use coli_cuda::{AttentionShape, Spec};
 
-use crate::data::{GLM_ATTENTION, Picks, attention_shape, kv_b_spec, spec};
+use super::steps::{HEAD, Kind, Step};
+use crate::data::{F32, G64, GLM_ATTENTION, Picks, Q2, Q4, Q8, attention_shape, kv_b_spec, spec};
 
-const G64: Format = Q4Grouped { group: 64 };
 const ROUTED_EXPERTS: usize = 64;
 const TOP_K: usize = 8;
 /// Powers of two, the sizes just past them, where a tile is almost empty, and some between.
@@ -38,27 +38,27 @@ impl Scale {
         Duration::from_millis(if sweep { 25 } else { 150 }) / self.divisor as u32
     }
 
-    fn spec(self, format: Format, cols: usize, rows: usize) -> Spec {
+    fn spec(self, format: Encoding, cols: usize, rows: usize) -> Spec {
         spec(format, cols / self.divisor, rows / self.divisor)
     }
 
-    fn expert(self, format: Format) -> [Spec; 2] {
+    fn expert(self, format: Encoding) -> [Spec; 2] {
         [self.spec(format, 6144, 2048), self.spec(format, 2048, 6144)]
     }
 
-    fn matmul(self, place: Place, format: Format, rows: usize) -> Case {
+    fn matmul(self, place: Place, format: Encoding, rows: usize) -> Case {
         let operation = Operation::Matmul(self.spec(format, 16384, 6144));
         Case::batch(place, &format!("matmul {format}"), rows.min(self.max_rows), operation)
     }
 
-    fn expert_mlp(self, format: Format, rows: usize) -> Case {
+    fn expert_mlp(self, format: Encoding, rows: usize) -> Case {
         let rows = rows.min(self.max_rows);
         let operation = Operation::Experts(self.expert(format), vec![rows as i32]);
         Case::batch(Place::Host, &format!("expert {format}"), rows, operation)
     }
 
     /// Experts whose row counts are `pattern`, `repeats` times over. The name gives their mean.
-    fn group(self, format: Format, pattern: &[usize], repeats: usize) -> Case {
+    fn group(self, format: Encoding, pattern: &[usize], repeats: usize) -> Case {
         let counts: Vec<_> =
             pattern.repeat(repeats).iter().map(|&rows| rows.min(self.max_rows) as i32).collect();
         let rows = counts.iter().sum::<i32>() as usize;
@@ -68,7 +68,7 @@ impl Scale {
         Case { name, series, rows, place: Place::Host, operation }
     }
 
-    fn moe(self, place: Place, format: Format, tokens: usize) -> Case {
+    fn moe(self, place: Place, format: Encoding, tokens: usize) -> Case {
         let tokens = tokens.min(self.max_rows);
         let mut picks = Picks::random(tokens, ROUTED_EXPERTS, TOP_K);
         // Only the experts that are picked are uploaded, so they are numbered without gaps.
@@ -89,10 +89,49 @@ impl Scale {
         Case::batch(place, &title, queries.min(self.max_rows), operation)
     }
 
-    fn upload(self, format: Format) -> Case {
+    fn upload(self, format: Encoding) -> Case {
         let (name, operation) =
             (format!("upload {format}"), Operation::Upload(self.expert(format)[0]));
         Case { series: name.clone(), name, rows: 0, place: Place::Host, operation }
+    }
+
+    /// The operations on device arrays, at the sizes of a dense model with 32 heads.
+    fn steps(self) -> Vec<Case> {
+        const TOKEN: usize = 32 * HEAD;
+        let case = |title: String, kind, rows: usize, width| {
+            let step = Step { kind, rows: rows.min(self.max_rows), width };
+            Case::batch(Place::Resident, &title, step.rows, Operation::Step(step))
+        };
+        let mut cases = Vec::new();
+        for (name, kind) in [
+            ("scale", Kind::Scale),
+            ("sigmoid", Kind::Sigmoid),
+            ("l2norm_heads", Kind::L2Norm),
+            ("rmsnorm_gated", Kind::GatedNorm),
+            ("rope_heads", Kind::Rope),
+        ] {
+            cases.push(case(name.to_owned(), kind, 8192, TOKEN));
+        }
+        for (rows, width, picks) in [(65536, 256, 8), (256, 131072, 50), (1, 262144, 50)] {
+            let width = width / self.divisor;
+            cases.push(case(format!("softmax D={width}"), Kind::Softmax, rows, width));
+            cases.push(case(
+                format!("topk D={width} k={picks}"),
+                Kind::TopK { picks },
+                rows,
+                width,
+            ));
+        }
+        cases.push(case("confidence K=2".to_owned(), Kind::Confidence, 4096, 2));
+        for (rows, tokens) in [(1, 4096), (1, 32768), (2048, 2048)] {
+            let tokens = tokens / self.divisor;
+            let kind = Kind::Attention { kv_heads: 8, tokens };
+            cases.push(case(format!("causal T={tokens}"), kind, rows, TOKEN));
+        }
+        for (rows, width) in [(1000, 128), (65536, 256)] {
+            cases.push(case(format!("mlp D={width}"), Kind::Mlp, rows, width));
+        }
+        cases
     }
 
     /// Cases with the same weights are neighbours, so that they share uploads.
@@ -101,10 +140,10 @@ impl Scale {
         const UNEVEN: [usize; 8] = [4, 28, 16, 9, 23, 1, 31, 16];
         let mut cases = Vec::from([F32, Q8, Q2].map(|format| self.matmul(Host, format, 1)));
         cases.extend([1, 4, 512].map(|rows| self.matmul(Host, Q4, rows)));
-        for format in [Q4, G64] {
+        for format in [Q4, G64, E8, Mxfp4, Fp8] {
             cases.extend([1, 16, 512].map(|rows| self.matmul(Resident, format, rows)));
         }
-        cases.extend([Q8, Q2, G64].map(|format| self.group(format, &[1], 8)));
+        cases.extend([E8, Mxfp4, Fp8, Q8, Q2, G64].map(|format| self.group(format, &[1], 8)));
         cases.extend([
             self.group(G64, &UNEVEN, 8),
             self.group(Q4, &[1], 8),
@@ -126,6 +165,7 @@ impl Scale {
             cases.push(self.attention(Resident, heads, 1, 4096));
             cases.push(self.attention(Resident, heads, 512, 2048));
         }
+        cases.extend(self.steps());
         cases.push(self.upload(G64));
         cases
     }
@@ -162,6 +202,7 @@ pub enum Operation {
         shape: AttentionShape,
         tokens: usize,
     },
+    Step(Step),
     Upload(Spec),
 }
 
@@ -197,7 +238,7 @@ impl Case {
         Self { name: format!("{series} S={rows}"), series, rows, place, operation }
     }
 
-    /// The floats in the input, in the output and in attention's cache.
+    /// The floats in the input, in the output, and in attention's cache or a step's other operands.
     pub fn floats(&self) -> [usize; 3] {
         let (input, output, cache) = match &self.operation {
             Operation::Matmul(spec) => (spec.cols(), spec.rows(), 0),
@@ -209,6 +250,7 @@ impl Case {
                 shape.heads * shape.value,
                 tokens * (shape.latent + shape.rope),
             ),
+            Operation::Step(step) => return step.floats(),
             Operation::Upload(_) => (0, 0, 0),
         };
         [self.rows * input, self.rows * output, cache]
@@ -222,6 +264,7 @@ impl Case {
             Operation::Experts(specs, counts) => counts.len() * expert(specs),
             Operation::Moe { specs, experts, .. } => experts * expert(specs),
             Operation::Attention { kv_b, .. } => kv_b.bytes(),
+            Operation::Step(_) => 0,
         }
     }
 
@@ -240,6 +283,9 @@ impl Case {
                 let mixing = 2 * shape.heads * visible * (2 * shape.latent + shape.rope);
                 (mixing + product(kv_b), ATTENTION_COST)
             }
+            // The network does not use tensor cores, so it has no int8 floor.
+            Operation::Step(step) if step.kind == Kind::Mlp => (step.operations(), 0),
+            Operation::Step(step) => (step.operations(), ATTENTION_COST),
             Operation::Upload(_) => (0, 0),
         };
         let [input, output, cache] = self.floats().map(|floats| floats * size_of::<f32>());

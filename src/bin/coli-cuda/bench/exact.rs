@@ -3,8 +3,9 @@
 use std::thread;
 
 use anyhow::{Result, ensure};
-use coli_cuda::{AttentionShape, Format};
+use coli_cuda::{AttentionShape, Encoding};
 
+use super::decode::{rotate, weight_row};
 use crate::data::{Matrix, relative_error};
 
 /// The outputs that are compared in each sampled row.
@@ -38,7 +39,7 @@ pub fn row(values: &[f32], index: usize, width: usize) -> Vec<f64> {
     values[index * width..][..width].iter().copied().map(f64::from).collect()
 }
 
-fn dot<T: Copy + Into<f64>>(a: &[T], b: &[f64]) -> f64 {
+pub fn dot<T: Copy + Into<f64>>(a: &[T], b: &[f64]) -> f64 {
     // Separate sums let the additions overlap.
     const LANES: usize = 8;
     let ((a, a_tail), (b, b_tail)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
@@ -51,32 +52,6 @@ fn dot<T: Copy + Into<f64>>(a: &[T], b: &[f64]) -> f64 {
 
 pub fn accumulate<T: Copy + Into<f64>>(total: &mut [f64], factor: f64, values: &[T]) {
     std::iter::zip(total, values).for_each(|(total, &value)| *total += factor * value.into());
-}
-
-/// Offset codes, `PER_BYTE` to a byte with the low bits first.
-fn unpack<const PER_BYTE: usize>(bytes: &[u8]) -> Vec<f64> {
-    let bits = 8 / PER_BYTE;
-    let code = |byte: usize, index| (byte >> (bits * index) & ((1 << bits) - 1)) as i32;
-    let table: [[f64; PER_BYTE]; 256] = std::array::from_fn(|byte| {
-        std::array::from_fn(|index| f64::from(code(byte, index) - (1 << (bits - 1))))
-    });
-    bytes.iter().map(|&byte| table[usize::from(byte)]).collect::<Vec<_>>().into_flattened()
-}
-
-fn weight_row(Matrix { spec, weights, scales }: Matrix, index: usize) -> Vec<f64> {
-    let bytes = &weights[index * spec.row_bytes()..][..spec.row_bytes()];
-    let (mut values, group) = match spec.format() {
-        Format::F32 => return row(bytemuck::cast_slice(bytes), 0, spec.cols()),
-        Format::Q8 => (bytes.iter().map(|&byte| f64::from(byte as i8)).collect(), spec.cols()),
-        Format::Q4 => (unpack::<2>(bytes), spec.cols()),
-        Format::Q2 => (unpack::<4>(bytes), spec.cols()),
-        Format::Q4Grouped { group } => (unpack::<2>(bytes), group),
-    };
-    values.truncate(spec.cols());
-    for (group, &scale) in values.chunks_mut(group).zip(&scales[index * spec.scales_per_row()..]) {
-        group.iter_mut().for_each(|value| *value *= f64::from(scale));
-    }
-    values
 }
 
 /// The wanted `outputs` of `matrix` times `x`.
@@ -98,9 +73,12 @@ pub fn product(matrix: Matrix, x: &[f64], outputs: &[usize]) -> Vec<f64> {
 
 pub fn expert([gate, up, down]: [Matrix; 3], x: &[f64], outputs: &[usize]) -> Vec<f64> {
     let all: Vec<_> = (0..gate.spec.rows()).collect();
-    let hidden: Vec<_> = std::iter::zip(product(gate, x, &all), product(up, x, &all))
+    let mut hidden: Vec<_> = std::iter::zip(product(gate, x, &all), product(up, x, &all))
         .map(|(gate, up)| up * gate / (1.0 + (-gate).exp()))
         .collect();
+    if down.spec.encoding() == Encoding::E8 {
+        rotate(&mut hidden);
+    }
     product(down, &hidden, outputs)
 }
 

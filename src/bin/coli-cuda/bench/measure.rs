@@ -9,6 +9,7 @@ use super::abi::{Library, Source, Table, Target};
 use super::cases::{Case, Operation, Place, Scale};
 use super::exact::{self, sampled_error};
 use super::shelf::{Pile, Shelf};
+use super::steps::{Kind, Step};
 use super::timing::{median, time_calls};
 use crate::data::{Matrix, Picks, Stock, noise};
 
@@ -36,7 +37,10 @@ impl Bench {
 
     pub fn measure(&mut self, case: &Case, shelf: &mut Shelf) -> Result<Measurement> {
         let [input, output, cache] = case.floats();
-        let sets = self.scale.copies(case.weight_bytes() + cache * size_of::<f32>());
+        let sets = match &case.operation {
+            Operation::Step(step) if !matches!(step.kind, Kind::Attention { .. }) => 1,
+            _ => self.scale.copies(case.weight_bytes() + cache * size_of::<f32>()),
+        };
         let (have, need) = (self.inputs.len(), input + sets * cache);
         self.inputs
             .extend(std::iter::repeat_with(noise(have as u64)).take(need.saturating_sub(have)));
@@ -67,6 +71,7 @@ impl Bench {
                 let [pile] = shelf.provide([(*kv_b, sets)])?;
                 trial.attention(pile, shape, &caches, case.place != Place::Host)
             }
+            Operation::Step(step) => trial.step(step, caches),
             Operation::Upload(spec) => {
                 shelf.provide([])?;
                 upload(library, *spec, sets)
@@ -126,6 +131,31 @@ impl Trial<'_> {
             call(set, &self.source, &mut self.target)
         })?;
         let error = sampled_error(self.target.read()?, width, samples, exact)?;
+        Ok(Measurement { seconds, error: Some(error) })
+    }
+
+    /// `others` holds each set of the step's other operands.
+    fn step(mut self, step: &Step, others: &[f32]) -> Result<Measurement> {
+        let Self { library, x, sets, .. } = self;
+        let size = others.len() / sets;
+        let placed = (0..sets).map(|set| library.array(&others[set * size..][..size], size > 0));
+        let placed = placed.collect::<Result<Vec<_>>>()?;
+        if step.in_place() {
+            library.refill(&mut self.target, &self.source)?;
+        }
+        let seconds = time_calls(self.budget, sets, Some(|| library.sync()), |set| {
+            library.step(step, &self.source, &placed[set], &mut self.target)
+        })?;
+        if step.in_place() {
+            library.refill(&mut self.target, &self.source)?;
+            library.step(step, &self.source, &placed[0], &mut self.target)?;
+        }
+        let (rows, width) = step.result_shape();
+        let error =
+            sampled_error(&self.target.read()?[..rows * width], width, 4, |row, outputs| {
+                let exact = step.exact(x, &others[..size], row);
+                outputs.iter().map(|&output| exact[output]).collect()
+            })?;
         Ok(Measurement { seconds, error: Some(error) })
     }
 

@@ -3,10 +3,12 @@
 mod abi;
 mod cases;
 mod chart;
+mod decode;
 mod exact;
 mod measure;
 mod report;
 mod shelf;
+mod steps;
 mod timing;
 
 use std::fs::File;

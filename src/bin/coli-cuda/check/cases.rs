@@ -2,19 +2,22 @@
 
 use std::ops::Range;
 
-use coli_cuda::Format::{self, F32, Q2, Q4, Q4Grouped, Q8};
+use coli_cuda::Encoding::{self, E8, Fp8, Mxfp4, Plain};
+use coli_cuda::Format::{self, Q4Grouped};
 use coli_cuda::{AttentionShape, Cache, Device, Expert, Input, Output, Result, Routing, Tensor};
 
 use super::criteria::Arithmetic;
-use crate::data::{GLM_ATTENTION, Picks, Stock, attention_shape, floats, kv_b_spec, spec};
+use super::operations;
+use crate::data::{
+    F32, G64, GLM_ATTENTION, Picks, Q2, Q4, Q8, Stock, attention_shape, floats, kv_b_spec, spec,
+};
 
-const G32: Format = Q4Grouped { group: 32 };
-const G64: Format = Q4Grouped { group: 64 };
-const G128: Format = Q4Grouped { group: 128 };
-const G_ODD: Format = Q4Grouped { group: 23 };
-const FORMATS: [Format; 8] = [F32, Q8, Q4, Q2, G32, G64, G128, G_ODD];
+const G32: Encoding = Plain(Q4Grouped { group: 32 });
+const G128: Encoding = Plain(Q4Grouped { group: 128 });
+const G_ODD: Encoding = Plain(Q4Grouped { group: 23 });
+const FORMATS: [Encoding; 11] = [F32, Q8, Q4, Q2, G32, G64, G128, G_ODD, E8, Mxfp4, Fp8];
 
-const ROWS: usize = 70;
+pub const ROWS: usize = 70;
 /// How a group's experts share [`ROWS`].
 const GROUP_ROWS: [usize; 6] = [1, 4, 5, 17, 33, 10];
 const ROUTED_EXPERTS: usize = 7;
@@ -26,7 +29,7 @@ const PRODUCT_SHAPES: [(usize, usize); 3] = [(512, 272), (333, 77), (4224, 50)];
 const ALIGNED_EXPERT: (usize, usize) = (256, 160);
 const RAGGED_EXPERT: (usize, usize) = (203, 91);
 
-type Call = Box<dyn Fn(&Device, Range<usize>, Input, Output) -> Result<()>>;
+type Call = Box<dyn Fn(&Device, Range<usize>, &[f32], &mut [f32]) -> Result<()>>;
 
 /// A batch of independent rows, any run of which can be computed on any device.
 pub struct Case {
@@ -37,16 +40,28 @@ pub struct Case {
     pub rows: usize,
     /// The floats in an output row.
     pub width: usize,
-    input_width: usize,
-    call: Call,
+    pub input_width: usize,
+    pub call: Call,
 }
 
 impl Case {
+    /// A case in the default arithmetic that maps `widths.0` to `widths.1` floats, and promises
+    /// nothing of its bits.
+    pub fn plain(
+        name: String,
+        rows: usize,
+        (input_width, width): (usize, usize),
+        call: impl Fn(&Device, Range<usize>, &[f32], &mut [f32]) -> Result<()> + 'static,
+    ) -> Self {
+        let (arithmetic, call) = (Arithmetic::Exact, Box::new(call));
+        Self { name, arithmetic, fixed_bits: false, rows, width, input_width, call }
+    }
+
     pub fn compute(&self, device: &Device, rows: Range<usize>) -> Result<Vec<f32>> {
         let x = floats(1, rows.end * self.input_width);
         let x = &x[rows.start * self.input_width..];
         let mut y = vec![f32::NAN; rows.len() * self.width];
-        (self.call)(device, rows, x.into(), y.as_mut_slice().into())?;
+        (self.call)(device, rows, x, &mut y)?;
         Ok(y)
     }
 }
@@ -58,11 +73,13 @@ pub fn all() -> Vec<Case> {
         cases.extend(FORMATS.map(|format| product(Exact, format, shape)));
     }
     cases.extend([Q8, Q4, Q2, G64].map(|format| product(TwoLimbs, format, PRODUCT_SHAPES[1])));
-    cases.extend([F32, Q8, Q4, Q2, G64].map(|format| expert(Exact, format, RAGGED_EXPERT)));
+    cases.extend(
+        [F32, Q8, Q4, Q2, G64, E8, Mxfp4, Fp8].map(|format| expert(Exact, format, RAGGED_EXPERT)),
+    );
+    cases.extend([G64, E8, Mxfp4, Fp8].map(|format| group(Exact, &[format], ALIGNED_EXPERT)));
     cases.extend([
         expert(TwoLimbs, Q4, ALIGNED_EXPERT),
         group(Exact, &[Q4], ALIGNED_EXPERT),
-        group(Exact, &[G64], ALIGNED_EXPERT),
         group(Exact, &FORMATS, RAGGED_EXPERT),
         group(TwoLimbs, &[Q4], ALIGNED_EXPERT),
         group(Int4, &[Q4], ALIGNED_EXPERT),
@@ -74,6 +91,10 @@ pub fn all() -> Vec<Case> {
         attention(Q2, attention_shape(3, [37, 10, 45, 601]), 19, 300),
         attention(F32, attention_shape(5, [9, 6, 11, 50]), ROWS, ROWS),
     ]);
+    cases.extend(
+        [E8, Mxfp4, Fp8].map(|format| attention(format, attention_shape(4, GLM_ATTENTION), 18, 70)),
+    );
+    cases.extend(operations::all());
     cases
 }
 
@@ -81,32 +102,32 @@ pub fn all() -> Vec<Case> {
 fn batch(
     name: String,
     arithmetic: Arithmetic,
-    formats: &[Format],
+    formats: &[Encoding],
     (input_width, width): (usize, usize),
     call: Call,
 ) -> Case {
     let mode = match arithmetic {
         Arithmetic::TwoLimbs => " two limbs",
         Arithmetic::Int4 => " int4",
-        Arithmetic::Exact | Arithmetic::Attention => "",
+        Arithmetic::Exact | Arithmetic::Attention | Arithmetic::Selection => "",
     };
     let fixed_bits = formats.iter().all(|format| match format {
-        F32 => false,
-        Q4Grouped { group } => group.is_power_of_two(),
-        Q8 | Q4 | Q2 => true,
+        Plain(Q4Grouped { group }) => group.is_power_of_two(),
+        Plain(Format::F32) | Fp8 => false,
+        _ => true,
     });
     Case { name: name + mode, arithmetic, fixed_bits, rows: ROWS, width, input_width, call }
 }
 
-fn upload(device: &Device, stock: &Stock, variant: usize) -> Result<Tensor> {
+pub fn upload(device: &Device, stock: &Stock, variant: usize) -> Result<Tensor> {
     let matrix = stock.matrix(variant);
-    device.upload(matrix.spec, matrix.weights, matrix.scales)
+    device.upload_bytes(matrix.spec, matrix.weights, matrix.scales)
 }
 
-fn product(arithmetic: Arithmetic, format: Format, (cols, rows): (usize, usize)) -> Case {
+fn product(arithmetic: Arithmetic, format: Encoding, (cols, rows): (usize, usize)) -> Case {
     let stock = Stock::new(spec(format, cols, rows));
     let call: Call = Box::new(move |device, rows, x, y| {
-        coli_cuda::matmul(&upload(device, &stock, 0)?, x, y, rows.len())
+        coli_cuda::matmul(&upload(device, &stock, 0)?, x.into(), y.into(), rows.len())
     });
     batch(format!("matmul {format} I={cols} O={rows}"), arithmetic, &[format], (cols, rows), call)
 }
@@ -115,7 +136,7 @@ fn product(arithmetic: Arithmetic, format: Format, (cols, rows): (usize, usize))
 fn experts(
     (kind, count): (&str, usize),
     arithmetic: Arithmetic,
-    formats: &[Format],
+    formats: &[Encoding],
     (width, hidden): (usize, usize),
     run: impl Fn(&[Expert], Range<usize>, Input, Output) -> Result<()> + 'static,
 ) -> Case {
@@ -127,19 +148,19 @@ fn experts(
         let tensors = stocks.iter().enumerate().map(|(index, stock)| upload(device, stock, index));
         let tensors = tensors.collect::<Result<Vec<_>>>()?;
         let experts = tensors.chunks(3).map(|three| Expert::new(&three[0], &three[1], &three[2]));
-        run(&experts.collect::<Result<Vec<_>>>()?, rows, x, y)
+        run(&experts.collect::<Result<Vec<_>>>()?, rows, x.into(), y.into())
     });
     let label = if let [format] = formats { format.to_string() } else { "mixed".to_owned() };
     batch(format!("{kind} {label} {width}x{hidden}"), arithmetic, formats, (width, width), call)
 }
 
-fn expert(arithmetic: Arithmetic, format: Format, shape: (usize, usize)) -> Case {
+fn expert(arithmetic: Arithmetic, format: Encoding, shape: (usize, usize)) -> Case {
     experts(("expert", 1), arithmetic, &[format], shape, |experts, rows, x, y| {
         coli_cuda::expert_mlp(experts[0], x, y, rows.len())
     })
 }
 
-fn group(arithmetic: Arithmetic, formats: &[Format], shape: (usize, usize)) -> Case {
+fn group(arithmetic: Arithmetic, formats: &[Encoding], shape: (usize, usize)) -> Case {
     experts(("group", GROUP_ROWS.len()), arithmetic, formats, shape, |experts, rows, x, y| {
         let (mut members, mut start) = (Vec::new(), 0);
         for (&expert, count) in experts.iter().zip(GROUP_ROWS) {
@@ -151,7 +172,7 @@ fn group(arithmetic: Arithmetic, formats: &[Format], shape: (usize, usize)) -> C
     })
 }
 
-fn moe(formats: &[Format], shape: (usize, usize)) -> Case {
+fn moe(formats: &[Encoding], shape: (usize, usize)) -> Case {
     let mut picks = Picks::random(ROWS, ROUTED_EXPERTS, TOP_K);
     // Token 1 skips a pick, token 2 repeats one, and token 3 skips all.
     picks.ids[TOP_K] = -1;
@@ -166,7 +187,7 @@ fn moe(formats: &[Format], shape: (usize, usize)) -> Case {
     experts(("moe", ROUTED_EXPERTS), Arithmetic::Exact, formats, shape, run)
 }
 
-fn attention(format: Format, shape: AttentionShape, queries: usize, tokens: usize) -> Case {
+fn attention(format: Encoding, shape: AttentionShape, queries: usize, tokens: usize) -> Case {
     let AttentionShape { heads, plain, rope, value, latent, .. } = shape;
     let stock = Stock::new(kv_b_spec(format, &shape));
     let (latents, ropes) = (floats(2, tokens * latent), floats(3, tokens * rope));
@@ -187,7 +208,14 @@ fn attention(format: Format, shape: AttentionShape, queries: usize, tokens: usiz
                 rope: ropes[..tokens * rope].into(),
                 tokens,
             };
-            coli_cuda::attention(&upload(device, &stock, 0)?, shape, cache, q, context, rows.len())
+            coli_cuda::attention(
+                &upload(device, &stock, 0)?,
+                shape,
+                cache,
+                q.into(),
+                context.into(),
+                rows.len(),
+            )
         }),
     }
 }

@@ -16,7 +16,10 @@ const INT4_ROWS_PER_TIE: usize = 32;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Arithmetic {
     Exact,
+    /// Also the delta layer, whose state carries errors on.
     Attention,
+    /// Nothing is rounded.
+    Selection,
     TwoLimbs,
     Int4,
 }
@@ -32,6 +35,7 @@ impl Arithmetic {
         let bound = match self {
             Self::Exact => EXACT_BOUND,
             Self::Attention => 5e-5,
+            Self::Selection => 0.0,
             Self::TwoLimbs => 1e-3,
             Self::Int4 => INT4_TIE_BOUND,
         };

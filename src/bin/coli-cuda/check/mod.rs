@@ -2,6 +2,7 @@
 
 mod cases;
 mod criteria;
+mod operations;
 
 use std::io::{Write, stdout};
 use std::ops::Range;
@@ -9,6 +10,7 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use coli_cuda::{BackendKind, Config, Device, Setting};
 
+use crate::codebooks;
 use crate::hardware::{DEVICE, Opened, device_count};
 use cases::Case;
 use criteria::{Arithmetic, same_bits};
@@ -22,6 +24,7 @@ pub fn run(config: &Config) -> Result<()> {
     device_count(config)?;
     let reference = Opened::new(0, &Config { backend: BackendKind::Cpu, ..Config::default() })?;
     let tiers = Opened::every_tier(DEVICE, config)?;
+    tiers.iter().chain([&reference]).try_for_each(|opened| codebooks::send(opened.device()))?;
     let mut out = stdout();
     writeln!(out, "device {DEVICE}: {}", tiers[0].device().info().name)?;
     if config.backend == BackendKind::Cpu {

@@ -6,6 +6,16 @@ use libloading::Library;
 
 pub type Handle = *mut c_void;
 
+/// `ColiCudaMlpLayer`
+#[repr(C)]
+pub struct MlpLayer {
+    pub weights: *const f32,
+    pub bias: *const f32,
+    pub outputs: c_int,
+    pub activation: c_int,
+    pub scale: f32,
+}
+
 /// Builds the table of functions, and both ways to fill it, from one list of signatures.
 macro_rules! functions {
     ($($name:ident($($arg:ty),*) $(-> $result:ty)?;)*) => {
@@ -61,4 +71,20 @@ functions! {
     coli_cuda_pipe_download(c_int, *const c_void, *mut c_void, usize) -> c_int;
     coli_cuda_pipe_sync(c_int) -> c_int;
     coli_cuda_pipe_gemm(Handle, *mut f32, *const f32, c_int) -> c_int;
+    coli_cuda_e8_set_grid(*const c_void) -> c_int;
+    coli_cuda_fp8_set_lut(*const f32) -> c_int;
+    coli_cuda_pipe_scale(c_int, *mut f32, usize, f32) -> c_int;
+    coli_cuda_pipe_sigmoid(c_int, *mut f32, usize) -> c_int;
+    coli_cuda_pipe_l2norm_heads(c_int, *mut f32, *const f32, c_int, c_int, c_int, f32) -> c_int;
+    coli_cuda_pipe_rmsnorm_gated(c_int, *mut f32, *const f32, *const f32, *const f32,
+        c_int, c_int, c_int, f32, c_int) -> c_int;
+    coli_cuda_pipe_rope_heads(c_int, *mut f32, *const c_int,
+        c_int, c_int, c_int, c_int, c_int, c_int, f32, c_int) -> c_int;
+    coli_cuda_pipe_softmax_rows(c_int, *mut f32, *const f32, c_int, c_int) -> c_int;
+    coli_cuda_pipe_topk_rows(c_int, *mut f32, *mut c_int, *const f32, c_int, c_int, c_int) -> c_int;
+    coli_cuda_pipe_confidence_stats(c_int, *mut f32, *const f32, c_int, c_int) -> c_int;
+    coli_cuda_pipe_attention(c_int, *mut f32, *const f32, *const f32, *const f32, *const c_int,
+        c_int, c_int, c_int, c_int, c_int, c_int, usize, usize, usize, f32) -> c_int;
+    coli_cuda_pipe_mlp_fused(c_int, *mut f32, *const f32, *const MlpLayer,
+        c_int, c_int, c_int) -> c_int;
 }

@@ -9,8 +9,9 @@ use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, anyhow, ensure};
-use coli_cuda::{AttentionShape, Format, Spec};
+use coli_cuda::{AttentionShape, Encoding, Format, Spec};
 
+use crate::codebooks::{E4M3, GRID};
 use crate::data::{Matrix, Picks};
 use crate::hardware::DEVICE;
 use functions::{Functions, Handle};
@@ -36,6 +37,9 @@ macro_rules! attempt {
         })
     };
 }
+
+// Declared after the macros, which it uses.
+mod steps;
 
 /// This program does not export its `coli_cuda_*` symbols. In case it is ever linked so that it
 /// does, or one is preloaded, deep binding puts the file's own symbols first.
@@ -96,6 +100,11 @@ impl Library {
     }
 
     pub fn upload(&self, matrix: Matrix) -> Result<Weights<'_>> {
+        match matrix.spec.encoding() {
+            Encoding::E8 => attempt!(self, coli_cuda_e8_set_grid(GRID.as_ptr().cast()))?,
+            Encoding::Fp8 => attempt!(self, coli_cuda_fp8_set_lut(E4M3.as_ptr()))?,
+            _ => {}
+        }
         let mut handle = null_mut();
         let Packed { weights, scales, code, cols, rows, group } = Packed::new(matrix);
         // Older libraries have only the form without a group size.
@@ -219,15 +228,19 @@ struct Packed {
 
 impl Packed {
     fn new(Matrix { spec, weights, scales }: Matrix) -> Self {
-        assert_eq!((weights.len(), size_of_val(scales)), (spec.weight_bytes(), spec.scale_bytes()));
-        let (code, group) = match spec.format() {
-            Format::F32 => (0, 0),
-            Format::Q8 => (1, 0),
-            Format::Q4 => (2, 0),
-            Format::Q2 => (3, 0),
-            Format::Q4Grouped { group } => (4, group as c_int),
+        assert_eq!((weights.len(), scales.len()), (spec.weight_bytes(), spec.scale_bytes()));
+        let (code, group) = match spec.encoding() {
+            Encoding::Plain(Format::F32) => (0, 0),
+            Encoding::Plain(Format::Q8) => (1, 0),
+            Encoding::Plain(Format::Q4) => (2, 0),
+            Encoding::Plain(Format::Q2) => (3, 0),
+            Encoding::Plain(Format::Q4Grouped { group }) => (4, group as c_int),
+            Encoding::E8 => (6, 0),
+            Encoding::Mxfp4 => (7, 0),
+            Encoding::Fp8 => (8, 0),
+            other => unreachable!("no case has the encoding {other}"),
         };
-        let scales = if scales.is_empty() { null() } else { scales.as_ptr() };
+        let scales = if scales.is_empty() { null() } else { scales.as_ptr().cast() };
         let (cols, rows) = (spec.cols() as c_int, spec.rows() as c_int);
         Self { weights: weights.as_ptr(), scales, code, cols, rows, group }
     }
