@@ -276,6 +276,37 @@ static void real_sizes(void) {
     }
 }
 
+/* The second sequence's cache lies over 2^32 floats after the first's. */
+static void offsets_past_32_bits(void) {
+    const size_t far = ((size_t)1 << 32) + 64;
+    float *memory =
+        full_size_run() ? coli_cuda_pipe_alloc(0, (far + (1 << 16)) * sizeof(float)) : NULL;
+    if (!memory) {
+        report_skip("offsets past 32 bits", "they need a full run and 17 GB on a GPU");
+        return;
+    }
+    for (int S = 1; S <= 20; S += 19) {
+        Problem p = random_problem((Dims){2, S, 50, 2, 1, 64}, false, NULL);
+        float *want = run_problem(p);
+        size_t floats = p.sequence_stride;
+        size_t bytes = floats * sizeof(float);
+        for (size_t b = 0; b < 2; b++) {
+            CHECK_OK(coli_cuda_pipe_upload(0, memory + b * far, p.k + b * floats, bytes));
+            CHECK_OK(coli_cuda_pipe_upload(0, memory + b * far + floats, p.v + b * floats, bytes));
+        }
+        Placed q = place_input(0, p.q, rows_of(p.d) * p.d.D);
+        Placed y = place_output(0, q.count);
+        Problem spread = {p.d,       far,    p.token_stride,  p.head_stride, p.scale,
+                          q.pointer, memory, memory + floats, NULL};
+        CHECK_OK(call_attention(spread, y.pointer));
+        check_placed_bits(y, want);
+        release(q);
+        free(want);
+        free_problem(&p);
+    }
+    coli_cuda_pipe_free(0, memory);
+}
+
 static void refusals(void) {
     place_sentinels();
     float *x = inputs[true];
@@ -306,6 +337,7 @@ int main(void) {
                                        SECTION(magnitudes_outside_the_range_of_halves),
                                        SECTION(nan_reaches_only_the_queries_that_see_it),
                                        SECTION(real_sizes),
+                                       SECTION(offsets_past_32_bits),
                                        SECTION(refusals)};
     start_session(1);
     return run_sections(SECTIONS, COUNT_OF(SECTIONS));

@@ -223,6 +223,54 @@ static int pipe_router(Scene *s) {
            strstr(coli_cuda_last_error(), "scores are NaN");
 }
 
+static int pipe_scale(Scene *s) {
+    return coli_cuda_pipe_scale(s->device, s->y_dev, row_floats(s), 0.5f);
+}
+
+static int pipe_sigmoid(Scene *s) {
+    return coli_cuda_pipe_sigmoid(s->device, s->y_dev, row_floats(s));
+}
+
+static int pipe_softmax_rows(Scene *s) {
+    return coli_cuda_pipe_softmax_rows(s->device, s->y_dev, s->x_dev, 1, s->floats);
+}
+
+static int pipe_topk_rows(Scene *s) {
+    return coli_cuda_pipe_topk_rows(s->device, s->y_dev, (int *)s->y_dev + PICKS, s->x_dev, 1,
+                                    s->floats, PICKS);
+}
+
+static int pipe_confidence_stats(Scene *s) {
+    return coli_cuda_pipe_confidence_stats(s->device, s->y_dev, s->x_dev, s->rows, s->width);
+}
+
+static int pipe_l2norm_heads(Scene *s) {
+    return coli_cuda_pipe_l2norm_heads(s->device, s->y_dev, s->x_dev, s->rows, HEADS, HEAD_WIDTH,
+                                       EPS);
+}
+
+static int pipe_rmsnorm_gated(Scene *s) {
+    return coli_cuda_pipe_rmsnorm_gated(s->device, s->y_dev, s->x_dev, s->x_dev, s->x_dev, s->rows,
+                                        HEADS, HEAD_WIDTH, EPS, 0);
+}
+
+static int pipe_rope_heads(Scene *s) {
+    return coli_cuda_pipe_rope_heads(s->device, s->y_dev, NULL, s->rows, HEADS, HEAD_WIDTH,
+                                     HEAD_WIDTH, EARLIER_TOKENS, 0, THETA, 0);
+}
+
+/* One narrow head of keys makes the cache long enough to be split. */
+static int pipe_attention(Scene *s) {
+    return coli_cuda_pipe_attention(s->device, s->y_dev, s->x_dev, s->x_dev, s->x_dev, NULL, 1,
+                                    s->rows, s->rows + 4 * EARLIER_TOKENS, HEADS, 1, HEAD_WIDTH, 0,
+                                    HEAD_WIDTH, HEAD_WIDTH, 0.25f);
+}
+
+static int pipe_mlp_fused(Scene *s) {
+    ColiCudaMlpLayer layer = {s->x_dev, s->x_dev, HEAD_WIDTH, COLI_CUDA_ACT_TANH, 1};
+    return coli_cuda_pipe_mlp_fused(s->device, s->y_dev, s->x_dev, &layer, 1, s->rows, ROTATED);
+}
+
 const Call CALLS[] = {
     CALL(matmul),
     CALL(expert_mlp),
@@ -259,6 +307,16 @@ const Call CALLS[] = {
     CALL(pipe_add),
     CALL(pipe_rows_add),
     CALL(pipe_router),
+    CALL(pipe_scale),
+    CALL(pipe_sigmoid),
+    CALL(pipe_softmax_rows),
+    CALL(pipe_topk_rows),
+    CALL(pipe_confidence_stats),
+    CALL(pipe_l2norm_heads),
+    CALL(pipe_rmsnorm_gated),
+    CALL(pipe_rope_heads),
+    CALL(pipe_attention),
+    CALL(pipe_mlp_fused),
 };
 
 const int CALL_COUNT = COUNT_OF(CALLS);

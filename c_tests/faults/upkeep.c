@@ -81,6 +81,15 @@ static void free_buffer(Scene *s) {
     coli_cuda_pipe_free(s->device, buffer);
 }
 
+static int alloc_mapped(Scene *s) {
+    void *address;
+    return (buffer = coli_cuda_mapped_alloc(s->device, &address, SIDE)) != NULL;
+}
+
+static void free_mapped(Scene *s) {
+    coli_cuda_mapped_free(s->device, buffer);
+}
+
 static int grow_scratch(Scene *s) {
     return coli_cuda_pipe_scratch(s->device, 0, SIDE) &&
            coli_cuda_pipe_scratch(s->device, 0, 2 * SIDE);
@@ -130,6 +139,7 @@ const Call UPKEEP[] = {
     CALL(update),
     CALL(create_layer, .undo = free_layer_handle),
     CALL(alloc, .undo = free_buffer),
+    CALL(alloc_mapped, .undo = free_mapped),
     CALL(grow_scratch, .adapts = true),
     CALL(add_registered_memory, .undo = unregister),
     CALL(odd_copies),
