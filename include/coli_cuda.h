@@ -855,7 +855,8 @@ int coli_cuda_pipe_sigmoid(int device, float *x_dev, size_t n);
 /**
  * `x[rows_dev[k]] += partial[k]` for `nrows` rows of `D` floats, whose targets are distinct. Queued.
  *
- * A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped.
+ * A target that is negative, or lies past the end of the allocation of `x_dev`, is skipped. The
+ * host never sees the targets, so it cannot check that they are clear of the other two arrays.
  */
 int coli_cuda_pipe_rows_add(int device,
                             float *x_dev,
