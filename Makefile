@@ -33,6 +33,8 @@ SUPPORT := $(call objects_of,c_tests/support/*.c)
 TESTS := $(patsubst c_tests/%.c,$(PROGRAMS)/%,$(wildcard c_tests/*.c)) $(PROGRAMS)/large
 CXX_TEST := $(PROGRAMS)/cpp_wrapper
 EXAMPLE := $(PROGRAMS)/glm_layer
+# This example checks itself and exits as the tests do, so it runs with them.
+LAYER_EXAMPLE := $(PROGRAMS)/transformer_layer
 
 # Without an installed nvcc, cargo gets the one from NVIDIA's wheels.
 INSTALLED_NVCC := $(NVCC)$(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc)$(shell command -v nvcc)
@@ -51,8 +53,8 @@ library: $(FETCHED_NVCC)
 run: $(EXAMPLE)
 	$(EXAMPLE)
 
-test: $(TESTS) $(CXX_TEST) $(EXAMPLE) dist
-	@CC='$(CC)' CXX='$(CXX)' scripts/test.sh $(LIBRARY) $(DIST).tar.gz $(EXAMPLE) $(TESTS) $(CXX_TEST)
+test: $(TESTS) $(CXX_TEST) $(EXAMPLE) $(LAYER_EXAMPLE) dist
+	@CC='$(CC)' CXX='$(CXX)' scripts/test.sh $(LIBRARY) $(DIST).tar.gz $(EXAMPLE) $(TESTS) $(CXX_TEST) $(LAYER_EXAMPLE)
 
 # sudo hides the user's cargo and build settings, so under it the last build is installed as it is.
 install: $(if $(SUDO_USER),,library)
@@ -64,7 +66,7 @@ dist: library
 	tar -czf $(DIST).tar.gz --sort=name --owner=0 --group=0 --numeric-owner -C $(dir $(DIST)) $(notdir $(DIST))
 	rm -rf $(DIST)
 
-gpu-bundle: $(TESTS) $(CXX_TEST) $(EXAMPLE)
+gpu-bundle: $(TESTS) $(CXX_TEST) $(EXAMPLE) $(LAYER_EXAMPLE)
 	rm -rf $(BUNDLE)
 	install -d $(BUNDLE)/bin $(BUNDLE)/lib
 	install -s $(LIBRARY) $(BUNDLE)/lib
@@ -97,8 +99,9 @@ target/c-objects/%.o: %.c $(C_HEADERS)
 $(filter-out %/large,$(TESTS)): $(PROGRAMS)/%: target/c-objects/c_tests/%.o $(SUPPORT)
 $(PROGRAMS)/large: $(call objects_of,c_tests/large/*.c) $(SUPPORT)
 $(EXAMPLE): $(call objects_of,examples/glm_layer.c)
+$(LAYER_EXAMPLE): $(call objects_of,examples/transformer_layer.c)
 
-$(TESTS) $(EXAMPLE): | library
+$(TESTS) $(EXAMPLE) $(LAYER_EXAMPLE): | library
 	@mkdir -p $(@D)
 	$(CC) -pthread $(LDFLAGS) $^ $(LINK) -o $@
 

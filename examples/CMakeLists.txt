@@ -12,5 +12,8 @@ find_package(coli_cuda 0.1 REQUIRED)
 add_executable(glm_layer glm_layer.c)
 target_link_libraries(glm_layer PRIVATE coli_cuda::${LINKAGE} m)
 
+add_executable(transformer_layer transformer_layer.c)
+target_link_libraries(transformer_layer PRIVATE coli_cuda::${LINKAGE} m)
+
 add_executable(routed_layer routed_layer.cpp)
 target_link_libraries(routed_layer PRIVATE coli_cuda::${LINKAGE})
