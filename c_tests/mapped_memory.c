@@ -106,7 +106,7 @@ static void refusals(void) {
     CHECK_OK(coli_cuda_pipe_sigmoid(0, mapped.device, 4));
     coli_cuda_mapped_free(0, mapped.host);
     CHECK_REFUSED(coli_cuda_pipe_sigmoid(0, mapped.device, 4), OUT_OF_RANGE);
-    CHECK_REFUSED((coli_cuda_mapped_free(0, mapped.host), 0), "not live");
+    CHECK_REFUSED((coli_cuda_mapped_free(0, mapped.host), 0), "not a live");
 }
 
 static void it_outlives_shutdown(void) {

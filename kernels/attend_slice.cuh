@@ -1,6 +1,7 @@
 // A warp's columns of the cache and of the folded queries, for the tensor-core attention kernel.
 #pragma once
 
+#include "matrix_loads.cuh"
 #include "split_half.cuh"
 
 constexpr int kAttendWarps = ATTEND_THREADS / kLanes;

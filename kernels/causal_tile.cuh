@@ -5,18 +5,9 @@
 // stored as zeros with a scale of NaN, which reaches only the queries that see it.
 #pragma once
 
+#include "matrix_loads.cuh"
 #include "quads.cuh"
 #include "split_half.cuh"
-
-// Four 8 x 8 matrices of halves. Each lane names one of their 32 rows.
-DEVICE uint4 load_matrices(const uint4* row) {
-    uint4 b;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-    return b;
-}
 
 // Unlike `fmaxf`, this keeps a NaN.
 DEVICE float max_or_nan(float a, float b) {

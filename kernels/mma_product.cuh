@@ -13,18 +13,14 @@
 
 #include "async_copy.cuh"
 #include "integer_mma.cuh"
+#include "matrix_loads.cuh"
 #include "tiled_product.cuh"
 
 // The four B fragments of one tile, from a swizzled limb plane, in one ldmatrix.
 DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
     const uint32_t token = lane_id() % GROUP_TOKENS;
     const uint32_t col = tile * TILE_COLS + lane_id() / GROUP_TOKENS * kSwizzleBytes;
-    uint4 b;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                 : "r"(shared_address(plane + token * STAGE_COLS + swizzled_position(token, col)))
-                 : "memory");
-    return b;
+    return load_matrices(as<uint4>(plane + token * STAGE_COLS + swizzled_position(token, col)));
 }
 
 // `Planes` is how many of the activations' planes it reads.

@@ -101,13 +101,3 @@ DEVICE void split_mma(float (&c)[4], uint4 a, SplitPair b) {
     mma_f16(c, uint2{a.x, a.y}, b.low);
     mma_f16(c, uint2{a.x, a.y}, b.high);
 }
-
-// Four 8 x 8 matrices of halves, transposed. Each lane names one of their 32 rows.
-DEVICE uint4 load_transposed(const uint4* row) {
-    uint4 b;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-    return b;
-}

@@ -6,10 +6,10 @@ use std::ffi::{c_int, c_void};
 use parking_lot::Mutex;
 
 use super::args::{check_pointer, store};
-use super::guard::{status, value_or};
+use super::guard::value_or;
+use super::memory::free_from;
 use super::state;
 use crate::MappedBuffer;
-use crate::error::ensure;
 
 /// What `mapped_alloc` handed out, by host address. It outlives the runtime.
 static MAPPED: Mutex<BTreeMap<u64, MappedBuffer>> = Mutex::new(BTreeMap::new());
@@ -39,17 +39,5 @@ pub unsafe extern "C" fn coli_cuda_mapped_alloc(
 /// after `coli_cuda_shutdown`. NULL and any other pointer are ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn coli_cuda_mapped_free(device: c_int, p: *mut c_void) {
-    if p.is_null() {
-        return;
-    }
-    status("mapped_free", || {
-        let mut mapped = MAPPED.lock();
-        let owner = mapped.get(&(p as u64)).map(|buffer| buffer.device().ordinal());
-        ensure!(owner == Some(device), "{p:p} is not live mapped memory of device {device}");
-        let buffer = mapped.remove(&(p as u64));
-        // Freeing waits for the device, which must not hold up the others.
-        drop(mapped);
-        drop(buffer);
-        Ok(())
-    });
+    free_from(&MAPPED, MappedBuffer::device, "mapped_free", device, p);
 }

@@ -1,12 +1,15 @@
 //! Device memory, page-locked host memory, and copies.
 
-use std::collections::btree_map::Entry;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::{c_int, c_void};
+
+use parking_lot::Mutex;
 
 use super::args::{check_pointer, positive, slice, slice_mut, span, strided};
 use super::guard::{status, value_or};
 use super::state::{self, BUFFERS, REGISTERED, SCRATCH};
 use crate::backend::Address;
+use crate::device::{Device, DeviceBuffer};
 use crate::error::{Error, ensure};
 
 /// The scratch slots of each device.
@@ -51,12 +54,23 @@ pub extern "C" fn coli_cuda_pipe_alloc(device: c_int, bytes: usize) -> *mut c_vo
 /// `coli_cuda_shutdown`. NULL and any other pointer are ignored.
 #[unsafe(no_mangle)]
 pub extern "C" fn coli_cuda_pipe_free(device: c_int, p: *mut c_void) {
+    free_from(&BUFFERS, DeviceBuffer::device, "pipe_free", device, p);
+}
+
+/// The body of the export `name`, which drops the buffer at `p` if `owner` says it is `device`'s.
+pub(super) fn free_from<T>(
+    buffers: &Mutex<BTreeMap<u64, T>>,
+    owner: fn(&T) -> &Device,
+    name: &'static str,
+    device: c_int,
+    p: *mut c_void,
+) {
     if p.is_null() {
         return;
     }
-    status("pipe_free", || {
-        let mut buffers = BUFFERS.lock();
-        let owner = buffers.get(&(p as u64)).map(|buffer| buffer.device().ordinal());
+    status(name, || {
+        let mut buffers = buffers.lock();
+        let owner = buffers.get(&(p as u64)).map(|buffer| owner(buffer).ordinal());
         ensure!(owner == Some(device), "{p:p} is not a live allocation of device {device}");
         let buffer = buffers.remove(&(p as u64));
         // Freeing waits for the device, which must not hold up the others.
