@@ -8,7 +8,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const DEFAULT_ARCHS: [&str; 7] = ["75", "80", "86", "89", "90a", "100", "120"];
+/// nvcc 13 has dropped the first three.
+const DEFAULT_ARCHS: [&str; 10] = ["60", "61", "70", "75", "80", "86", "89", "90a", "100", "120"];
 /// PTX for GPUs without machine code targets this: the oldest with every `mma.sync` kernel.
 const PTX_ARCH: u32 = 80;
 const PARAMS: &str = "src/backend/cuda/params.rs";
@@ -102,7 +103,13 @@ fn compile(nvcc: &Path, archs: &[&str], out: &Path, fatbin: &Path) {
     let numbers = archs.iter().map(|arch| arch_number(arch));
     let ptx = numbers.max().expect("at least one architecture").min(PTX_ARCH);
     let status = Command::new(nvcc)
-        .args(["-fatbin", "-std=c++17", "-O3", "-Xfatbin=-compress-all"])
+        .args([
+            "-fatbin",
+            "-std=c++17",
+            "-O3",
+            "-Xfatbin=-compress-all",
+            "-Wno-deprecated-gpu-targets",
+        ])
         .args(["--threads", &env::var("NUM_JOBS").unwrap_or_else(|_| "1".into())])
         .args(archs.iter().map(|arch| format!("-gencode=arch=compute_{arch},code=sm_{arch}")))
         .arg(format!("-gencode=arch=compute_{ptx},code=compute_{ptx}"))

@@ -42,9 +42,12 @@ struct RowSums {
 template <class Format>
 using Streamed = std::conditional_t<std::is_same_v<Format, E8>, E8With<kLanes>, Format>;
 
-// Blocks on an SM. Formats that are slow to unpack keep a second round of loads in registers.
+// Blocks on an SM. Formats that are slow to unpack keep a second round of loads in registers, and
+// sm_60 needs more of them for its stand-in for dp4a.
 template <class Format>
-constexpr int kStreamBlocks = Format::kSlowToUnpack ? STREAM_BLOCKS - 1 : STREAM_BLOCKS;
+constexpr int kStreamBlocks = __CUDA_ARCH__ < 610     ? 1
+                              : Format::kSlowToUnpack ? STREAM_BLOCKS - 1
+                                                      : STREAM_BLOCKS;
 
 template <class Format, int Pairs, class Engine>
 class SegmentStream {
@@ -211,6 +214,9 @@ template <class Format, int Tokens, class Engine>
 DEVICE void stream_product(const ProductParams& p) {
     constexpr int kPairs = Tokens / 2;
     __shared__ uint64_t partials[STREAM_WARPS][kLanes][kPairs];
+    if (!Format::kSlowToUnpack) {
+        let_next_kernel_start();
+    }
     Format::load_tables(p.tables);
     const Work work(p, blockIdx.x, Tokens, 1);
     const uint32_t warp = warp_id();
@@ -232,8 +238,10 @@ DEVICE void stream_product(const ProductParams& p) {
     if (row_tile < row_tiles(p.layout) && first < end) {
         SegmentStream<Format, kPairs, Engine>(p, work, row_tile, first, end).run(mine);
     }
-    // Any earlier, and the blocks of the next product would pile up on the SMs that have room.
-    let_next_kernel_start();
+    // Blocks that start early pile up on the SMs that have room, which costs when arithmetic binds.
+    if (Format::kSlowToUnpack) {
+        let_next_kernel_start();
+    }
     float peaks[kPairs];
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
