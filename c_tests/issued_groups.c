@@ -86,6 +86,26 @@ static void the_most_rows(void) {
     free_table(&table);
 }
 
+/* The blocking call cuts rows this wide into chunks, and the bits of f32 weights follow the cuts.
+ */
+static void same_bits_across_chunks(void) {
+    enum { WIDE = 6144, ROWS = 130 };
+    static const int SPLITS[][2] = {{ROWS - 1, 1}, {60, ROWS - 60}};
+    Table table = random_table((TablePlan){2, 2, WIDE, HIDDEN, (FormatId[]){F32}, 1, false});
+    float *x = random_floats(ROWS * WIDE);
+    for (int s = 0; s < COUNT_OF(SPLITS); s++) {
+        float *want = run_group(&table, SPLITS[s], 2, x);
+        CHECK_OK(issue_group(&table, SPLITS[s], 2, x));
+        const float *got = coli_cuda_expert_group_take(0);
+        if (CHECK_OK(got != NULL)) {
+            check_same_bits(got, want, ROWS, WIDE);
+        }
+        free(want);
+    }
+    free(x);
+    free_table(&table);
+}
+
 static void one_in_flight(void) {
     Table table = mixed_table();
     float x[WIDTH] = {0};
@@ -205,6 +225,7 @@ static void shutdown_drops_the_group(void) {
 int main(void) {
     static const Section SECTIONS[] = {SECTION(same_bits_as_the_blocking_call),
                                        SECTION(the_most_rows),
+                                       SECTION(same_bits_across_chunks),
                                        SECTION(one_in_flight),
                                        SECTION(one_in_flight_on_each_device),
                                        SECTION(result_lasts_until_the_next_issue),

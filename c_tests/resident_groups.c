@@ -112,11 +112,12 @@ static void a_local_slot_needs_no_take(void) {
 static void layers_without_a_wait(void) {
     enum { LAYERS = 6, COUNT = 4 };
     static const int BOTH[] = {1, 0};
+    static const int HOME_FIRST[] = {0, 1};
     static const float ZEROS[LAYERS * WIDTH];
     Table table = spread_table();
     Routing routings[LAYERS];
     for (int layer = 0; layer < LAYERS; layer++) {
-        routings[layer] = pick_on(&table, BOTH, DEVICES, COUNT);
+        routings[layer] = pick_on(&table, layer % 2 ? HOME_FIRST : BOTH, DEVICES, COUNT);
     }
     Placed x = place_output(0, WIDTH);
     Placed slots = place_output(0, DEVICES * WIDTH);

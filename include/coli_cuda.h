@@ -462,7 +462,8 @@ int coli_cuda_expert_group_resident_take(int home_device,
 /**
  * `y[S,O] = x[S,I] W^T` for a host matrix in format 7, which is sent anew and never counted.
  *
- * It runs on ordinal 0 if that is open, and otherwise on the first device that is.
+ * It runs on ordinal 0 if that is open, and otherwise on the first device that is. `y` is untouched
+ * on failure.
  */
 int coli_cuda_matmul_mxfp4(float *y,
                            const float *x,

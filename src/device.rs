@@ -1,6 +1,7 @@
 //! One open device: its lock, its statistics, and raw memory on it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
@@ -28,6 +29,8 @@ struct Shared {
     ordinal: i32,
     info: DeviceInfo,
     state: Mutex<State>,
+    /// How often `state` has been locked for work.
+    turns: AtomicU64,
     /// Apart from `state`, so that a query does not wait for a long call.
     stats: Mutex<TensorStats>,
     /// Locked before `state`.
@@ -52,6 +55,7 @@ impl Device {
             ordinal,
             info: backend.info(),
             state: Mutex::new(State { backend, open: true }),
+            turns: AtomicU64::new(0),
             stats: Mutex::default(),
             in_flight: Mutex::default(),
         }))
@@ -148,7 +152,13 @@ impl Device {
     pub(crate) fn lock(&self) -> Result<BackendGuard<'_>> {
         let state = self.0.state.lock();
         ensure!(state.open, "stale handle: device {} has been shut down since", self.0.ordinal);
+        self.0.turns.fetch_add(1, Ordering::Relaxed);
         Ok(MutexGuard::map(state, |state| &mut *state.backend))
+    }
+
+    /// The number of the current holder of the lock. Consecutive ones have no call between them.
+    pub(crate) fn turn(&self) -> u64 {
+        self.0.turns.load(Ordering::Relaxed)
     }
 
     /// The backend even if it is closed, which still frees memory.

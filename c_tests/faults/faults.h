@@ -44,6 +44,7 @@ void faults_in_large_calls(void);
 void faults_without_virtual_memory(void);
 
 void warm_calls(void);
+void scratch_on_a_full_device(void);
 void full_heap(void);
 void heap_fallback(void);
 

@@ -96,6 +96,18 @@ void warm_calls(void) {
     free_scene(&scene);
 }
 
+void scratch_on_a_full_device(void) {
+    load_usual_stand_in();
+    CHECK_OK(open_gpus());
+    size_t room = free_memory();
+    float *first = coli_cuda_pipe_scratch(0, 0, room / 2);
+    CHECK_REFUSED(coli_cuda_pipe_scratch(0, 0, 2 * room), "out of memory");
+    CHECK(first != NULL && coli_cuda_pipe_scratch(0, 0, 1) == first);
+    /* Fits only in place of the first. */
+    CHECK_OK(coli_cuda_pipe_scratch(0, 0, room / 4 * 3) != NULL);
+    check_clean_shutdown();
+}
+
 void full_heap(void) {
     load_usual_stand_in();
     check_full_device(true);

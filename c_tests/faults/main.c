@@ -44,6 +44,7 @@ int main(void) {
         SECTION(faults_in_large_calls),
         SECTION(faults_without_virtual_memory),
         SECTION(warm_calls),
+        SECTION(scratch_on_a_full_device),
         SECTION(full_heap),
         SECTION(heap_fallback),
         SECTION(random_sequences),

@@ -232,7 +232,7 @@ pub(crate) struct Cargo<'a> {
     pub output_bytes: usize,
 }
 
-/// A point in a device's work. It lasts while that device stays locked, until its next mark.
+/// A point in a device's work. It lasts until that device makes its next mark, or closes.
 #[derive(Clone, Copy)]
 pub(crate) struct Mark(pub usize);
 

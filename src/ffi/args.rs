@@ -228,13 +228,24 @@ impl Array {
             return compute(Output::Device(unsafe { span(self.name, self.pointer, self.bytes) }?));
         }
         // SAFETY: the caller vouches for the range, and it is borrowed only while no input is.
-        let target = || unsafe { self.host_bytes() };
-        if !inputs.iter().any(|input| input.overlaps_on_host(&self)) {
-            return compute(Output::Host(target()?));
+        unsafe {
+            if inputs.iter().any(|input| input.overlaps_on_host(&self)) {
+                self.fill_at_end(compute)
+            } else {
+                compute(Output::Host(self.host_bytes()?))
+            }
         }
+    }
+
+    /// [`Self::fill`] through a copy, which leaves this host array alone until `compute` succeeds.
+    ///
+    /// # Safety
+    /// The array must be writable for the call.
+    pub unsafe fn fill_at_end(self, compute: impl FnOnce(Output) -> Result<()>) -> Result<()> {
         let mut result = try_zeroed(self.bytes)?;
         compute(Output::Host(&mut result))?;
-        target()?.copy_from_slice(&result);
+        // SAFETY: the caller vouches for the range, and the inputs are no longer borrowed.
+        unsafe { self.host_bytes() }?.copy_from_slice(&result);
         Ok(())
     }
 }

@@ -31,7 +31,9 @@ fn key<H>(handle: *const H) -> DefaultKey {
 }
 
 fn stale(name: &str) -> Error {
-    Error::invalid(format!("{name} is a stale handle: it was freed, or never came from an upload"))
+    Error::invalid(format!(
+        "{name} is a stale handle: it was freed, or never came from this library"
+    ))
 }
 
 impl<H, T> Registry<H, T> {

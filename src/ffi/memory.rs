@@ -31,7 +31,17 @@ pub extern "C" fn coli_cuda_pipe_scratch(device: c_int, slot: c_int, bytes: usiz
         // A slot that holds an attention cache grows with every token, so one that grows gets spare.
         let spare = if held.is_some() { bytes / 4 } else { 0 };
         let owner = state::device(device)?;
-        let buffer = owner.alloc(bytes.saturating_add(spare)).or_else(|_| owner.alloc(bytes))?;
+        let buffer = owner.alloc(bytes.saturating_add(spare)).or_else(|error| {
+            let (free, old) = (owner.mem_info()?.free, held.map_or(0, |(_, capacity)| capacity));
+            if old == 0 || bytes > free + old {
+                return Err(error);
+            }
+            owner.alloc(bytes).or_else(|_| {
+                let replaced = SCRATCH.lock().remove(&(device, slot));
+                drop(replaced);
+                owner.alloc(bytes)
+            })
+        })?;
         let address = buffer.address();
         let replaced = SCRATCH.lock().insert((device, slot), buffer);
         drop(replaced);

@@ -24,7 +24,8 @@ unsafe fn matrix<'a>(
 
 /// `y[S,O] = x[S,I] W^T` for a host matrix in format 7, which is sent anew and never counted.
 ///
-/// It runs on ordinal 0 if that is open, and otherwise on the first device that is.
+/// It runs on ordinal 0 if that is open, and otherwise on the first device that is. `y` is untouched
+/// on failure.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn coli_cuda_matmul_mxfp4(
     y: *mut f32,
@@ -39,9 +40,9 @@ pub unsafe extern "C" fn coli_cuda_matmul_mxfp4(
     compute("matmul_mxfp4", || unsafe {
         let (rows, widths) = (positive("S", S)?, (positive("I", I)?, positive("O", O)?));
         let (device, matrix) = (state::default_device()?, matrix((q4, e8s), widths.0, widths.1)?);
-        map_rows(Place::Host, (x, y), rows, widths, |x, y| {
-            crate::matmul_mxfp4(&device, matrix, widths, x, y, rows)
-        })
+        let x = Place::Host.array("x", x, [rows, widths.0])?;
+        let y = Place::Host.array("y", y, [rows, widths.1])?;
+        y.fill_at_end(|y| crate::matmul_mxfp4(&device, matrix, widths, x.input()?, y, rows))
     })
 }
 

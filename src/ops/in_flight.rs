@@ -4,13 +4,13 @@ use super::experts::{Expert, checked_group};
 use super::group_stats::count_group;
 use super::moe::{Layer, Routing};
 use super::rows::{Chunk, Rows, drain_on_error};
-use crate::backend::{Address, Backend, Combine, ISSUE_LANE, Term};
+use crate::backend::{Address, Backend, Combine, ISSUE_LANE, Mark, Term};
 use crate::device::Device;
 use crate::error::{Result, ensure, try_zeroed};
 use crate::operand::{DeviceSpan, Input};
 use crate::runtime::MAX_DEVICES;
 
-/// The most rows in an issued group, which runs as one chunk.
+/// The most rows in an issued group, which one lane must hold.
 const MAX_ISSUED_ROWS: usize = 1024;
 
 /// What a device remembers between an issue and its take.
@@ -21,6 +21,27 @@ pub(crate) struct InFlight {
     /// Where they go. It only grows, so that a warm call allocates nothing.
     result: Vec<f32>,
     has_issued_resident: bool,
+    /// Whether another device has worked for this one.
+    has_had_help: bool,
+    fork: Option<Fork>,
+}
+
+/// The point before a home device's own resident issue. Other devices that read the same row start
+/// from there, and so run beside its experts, as long as nothing else has come between.
+struct Fork {
+    mark: Mark,
+    /// The home device's turn in which the mark was last known to be good.
+    turn: u64,
+    /// The row that that issue reads, and the one that it writes.
+    x: (Address, usize),
+    slot: Address,
+}
+
+impl Fork {
+    fn still_precedes(&self, turn: u64, x: DeviceSpan, slot: DeviceSpan) -> bool {
+        let other_slot = self.slot.0.abs_diff(slot.address.0) >= slot.bytes as u64;
+        turn == self.turn + 1 && self.x == (x.address, x.bytes) && other_slot
+    }
 }
 
 /// Starts [`expert_group`](crate::expert_group) on host rows, and returns without waiting.
@@ -43,10 +64,13 @@ pub fn expert_group_issue(members: &[(Expert, usize)], x: Input) -> Result<()> {
 
     let backend = &mut *device.lock()?;
     x.check_memory("x", backend)?;
-    let queued = rows
-        .stage(backend, ISSUE_LANE, 0..total, 1)
-        .and_then(|chunk| group.queue(backend, &chunk))
-        .and_then(|()| backend.send_back(ISSUE_LANE));
+    let queued = rows.stage(backend, ISSUE_LANE, 0..total, 1).and_then(|whole| {
+        // Cut as the blocking call is, because the f32 kernels' bits depend on the cuts.
+        for range in rows.chunks(group.chunking()) {
+            group.queue(backend, &rows.part_of(&whole, range))?;
+        }
+        backend.send_back(ISSUE_LANE)
+    });
     drain_on_error(backend, queued)?;
     // Only now, because `x` may be the previous result.
     if let Some(larger) = larger {
@@ -93,20 +117,31 @@ pub fn resident_issue(
         layer.queue(backend, device, &Chunk { rows: 0..1, input, output })
     };
 
+    let mut at_home = home.in_flight();
+    let fork = at_home.fork.take();
     if device == home {
-        queue(&mut *home.lock_for(&[("x", x), ("the slot", slot)])?, x.address, slot.address)?;
+        let backend = &mut *home.lock_for(&[("x", x), ("the slot", slot)])?;
+        if at_home.has_had_help {
+            let (mark, turn) = (backend.mark()?, home.turn());
+            at_home.fork = Some(Fork { mark, turn, x: (x.address, x.bytes), slot: slot.address });
+        }
+        queue(backend, x.address, slot.address)?;
     } else {
-        let [mut home, mut worker] = home.lock_with(device)?;
-        x.check_words("x", &mut *home)?;
-        slot.check_words("the slot", &mut *home)?;
+        let [mut host, mut worker] = home.lock_with(device)?;
+        x.check_words("x", &mut *host)?;
+        slot.check_words("the slot", &mut *host)?;
         let input = worker.interim(x.bytes + slot.bytes)?;
-        worker.follow(home.mark()?)?;
+        let turn = home.turn();
+        let fork = fork.filter(|fork| fork.still_precedes(turn, x, slot));
+        worker.follow(fork.as_ref().map_or_else(|| host.mark(), |fork| Ok(fork.mark))?)?;
+        (at_home.fork, at_home.has_had_help) = (fork.map(|fork| Fork { turn, ..fork }), true);
         worker.copy_across(input, x.address, x.bytes)?;
-        // Later work at home may overwrite `x`, so it waits for the copy, and for no more.
-        home.follow(worker.mark()?)?;
+        // Later work at home may overwrite `x`, so it waits for the copy, but not for these experts.
+        host.follow(worker.mark()?)?;
         queue(&mut *worker, input, input + x.bytes)?;
         worker.copy_across(slot.address, input + x.bytes, slot.bytes)?;
     }
+    drop(at_home);
     device.in_flight().has_issued_resident = true;
     Ok(())
 }

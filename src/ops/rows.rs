@@ -159,6 +159,13 @@ impl<'a> Rows<'a> {
         Ok(Chunk { rows, input, output })
     }
 
+    /// Some rows of a chunk that holds them all.
+    pub fn part_of(&self, whole: &Chunk, rows: Range<usize>) -> Chunk {
+        let first_input = if self.broadcast { 0 } else { rows.start };
+        let input = whole.input + first_input * self.input_row_bytes;
+        Chunk { input, output: whole.output + rows.start * self.output_row_bytes, rows }
+    }
+
     /// Refuses device memory that the backend cannot use, or that the output would overwrite.
     pub fn check_input(&self, name: &str, input: &Input, backend: &mut dyn Backend) -> Result<()> {
         input.check_memory(name, backend)?;

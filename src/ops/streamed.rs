@@ -20,7 +20,7 @@ pub struct HostMxfp4<'a> {
     pub scales: &'a [u8],
 }
 
-/// Sends matrices into scratch, so that a device full of tensors still takes them.
+/// Sends matrices into scratch, so that those of usual size need no free device memory.
 fn send<const N: usize>(
     backend: &mut dyn Backend,
     matrices: [(Spec, HostMxfp4); N],

@@ -46,19 +46,16 @@ fn activate(activation: Activation, sums: Vec<f64>) -> Vec<f64> {
 }
 
 pub(super) fn network(op: &Network) {
-    let mut points: Vec<_> = (0..op.points).map(|row| read_row(op.input, row, op.inputs)).collect();
-    for layer in op.layers {
-        let width = points[0].len();
-        let weights = read_row(layer.weights, 0, layer.outputs * width);
-        let zeros = || vec![0.0; layer.outputs];
-        let bias = layer.bias.map_or_else(zeros, |bias| read_row(bias, 0, layer.outputs));
-        for point in &mut points {
-            let sum = |(row, bias)| f64::from(layer.scale) * dot(row, point) + bias;
-            let sums = weights.chunks(width).zip(bias.iter().copied()).map(sum).collect();
-            *point = activate(layer.activation, sums);
+    for point in 0..op.points {
+        let mut values = read_row(op.input, point, op.inputs);
+        for layer in op.layers {
+            let sum = |output| {
+                let bias = layer.bias.map_or(0.0, |bias| read_row(bias, output, 1)[0]);
+                let weights = read_row(layer.weights, output, values.len());
+                f64::from(layer.scale) * dot(&weights, &values) + bias
+            };
+            values = activate(layer.activation, (0..layer.outputs).map(sum).collect());
         }
-    }
-    for (row, point) in points.iter().enumerate() {
-        write_row(op.output, row, point);
+        write_row(op.output, point, &values);
     }
 }

@@ -16,8 +16,8 @@ const PIECE_BYTES: usize = 32 << 10;
 /// Below this, handing out pieces costs about as much as it saves.
 const MIN_SHARED_BYTES: usize = 128 << 10;
 /// How long a helper looks for more work before it sleeps. Waking takes as long as a whole copy of
-/// a megabyte, and this spans the kernels between two copies of a decode step.
-const LINGER: Duration = Duration::from_micros(400);
+/// a few megabytes, and this spans a layer of a decode step even on a slow host.
+const LINGER: Duration = Duration::from_millis(1);
 /// How long the caller spins for the last pieces before it offers its core.
 const PATIENCE: Duration = Duration::from_micros(20);
 const MAX_DEFAULT_THREADS: usize = 7;

@@ -1,7 +1,7 @@
 //! Everything that an open GPU needs to compute, and that shutdown releases.
 //!
 //! Scratch is allocated up front, because hosts fill the rest of the device with weights and expect
-//! to go on computing. It grows only when a single row outgrows it.
+//! to go on computing. It grows only for the unusual calls that `docs/api.md` lists.
 
 use std::sync::Arc;
 
