@@ -12,7 +12,7 @@ use std::process::Command;
 const DEFAULT_ARCHS: [&str; 10] = ["60", "61", "70", "75", "80", "86", "89", "90a", "100", "120"];
 /// PTX for GPUs without machine code targets this: the oldest with every `mma.sync` kernel.
 const PTX_ARCH: u32 = 80;
-const PARAMS: &str = "src/backend/cuda/params.rs";
+const PARAMS: &str = "src/backend/cuda/params";
 const FETCHED_NVCC: &str = ".cuda/nvidia/cu13/bin/nvcc";
 
 fn main() {
@@ -79,6 +79,15 @@ fn known_archs(nvcc: &Path) -> Vec<&'static str> {
     DEFAULT_ARCHS.into_iter().filter(knows).collect()
 }
 
+/// The Rust files of the kernel parameters as one text, in an order that is the same everywhere.
+fn params_source() -> std::io::Result<String> {
+    let entries = std::fs::read_dir(PARAMS)?.map(|entry| Ok(entry?.path()));
+    let mut files = entries.collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| file.extension().is_some_and(|extension| extension == "rs"));
+    files.sort();
+    files.iter().map(std::fs::read_to_string).collect()
+}
+
 fn write_params_header(out: &Path) {
     let mut config = cbindgen::Config {
         pragma_once: true,
@@ -88,12 +97,12 @@ fn write_params_header(out: &Path) {
     };
     config.constant.allow_constexpr = true;
     // No function uses the parameter blocks, so cbindgen must be told their names.
-    let source = std::fs::read_to_string(PARAMS).expect("the kernel parameters are readable");
+    let source = params_source().expect("the kernel parameters are readable");
     let structs = source.lines().filter_map(|line| line.strip_prefix("pub struct "));
     config.export.include = structs.map(|rest| rest.trim_end_matches([' ', '{']).into()).collect();
     cbindgen::Builder::new()
         .with_config(config)
-        .with_src(PARAMS)
+        .with_src(Path::new(PARAMS).join("mod.rs"))
         .generate()
         .expect("cbindgen can read the kernel parameters")
         .write_to_file(out.join("params.h"));

@@ -1,0 +1,224 @@
+//! The operations on arrays of floats: everything between a layer's products, attention aside.
+
+use super::DeviceTables;
+
+/// Quads of floats that a thread of the map kernel takes.
+pub const MAP_THREAD_QUADS: u32 = 2;
+
+/// What a target value becomes. `backend::arrays::Function` gives the formulas.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum MapFunction {
+    Copy,
+    Add,
+    SiluMul,
+    CappedGate,
+    Scale,
+    Sigmoid,
+}
+
+#[repr(C)]
+pub struct MapParams {
+    pub target: *mut f32,
+    pub source: *const f32,
+    /// NULL, or the target row of each source row, which counts if it is below `target_rows`.
+    pub indices: *const i32,
+    pub target_rows: u64,
+    pub target_stride: u64,
+    pub source_stride: u64,
+    pub rows: u64,
+    pub width: u64,
+    pub function: MapFunction,
+    pub constants: [f32; 2],
+}
+
+/// Floats that a thread keeps in registers when a team of threads shares a row.
+pub const TEAM_THREAD_COLS: u32 = 16;
+pub const TEAM_MAX_THREADS: u32 = 1024;
+
+#[repr(C)]
+pub struct NormParams {
+    pub target: *mut f32,
+    pub source: *const f32,
+    /// Either may be NULL.
+    pub weight: *const f32,
+    pub gate: *const f32,
+    pub target_stride: u64,
+    pub source_stride: u64,
+    pub rows: u64,
+    /// The factor on the sum of squares.
+    pub share: f64,
+    pub width: u32,
+    /// The log2 of the threads that share a row.
+    pub team_shift: u32,
+    pub eps: f32,
+    /// Whether the gate is SiLU, and not the sigmoid alone.
+    pub silu_gate: u32,
+}
+
+pub const ROPE_MAX_PAIRS: usize = 128;
+/// Heads of a token that one thread turns.
+pub const ROPE_THREAD_HEADS: u32 = 4;
+
+#[repr(C)]
+pub struct PositionRule {
+    /// NULL if positions count up from `first`.
+    pub list: *const i32,
+    pub first: i32,
+    /// The tokens after which they start again, or 0.
+    pub period: u32,
+}
+
+#[repr(C)]
+pub struct RopeParams {
+    pub values: *mut f32,
+    pub positions: PositionRule,
+    pub stride: u64,
+    pub rows: u64,
+    pub heads: u32,
+    pub pairs: u32,
+    pub frequencies: [f32; ROPE_MAX_PAIRS],
+}
+
+#[repr(C)]
+pub struct RopeHeadsParams {
+    pub values: *mut f32,
+    pub positions: PositionRule,
+    pub tokens: u64,
+    pub heads: u32,
+    pub width: u32,
+    /// The columns that turn, as two runs. The second is no longer, and no pair of neighbours
+    /// straddles them.
+    pub front_cols: u32,
+    pub back_cols: u32,
+    pub interleaved: u32,
+    pub frequencies: [f32; ROPE_MAX_PAIRS],
+}
+
+pub const ROTATE_THREADS: u32 = 512;
+pub const ROTATE_MAX_PIECE: u32 = 32768;
+
+#[repr(C)]
+pub struct RotateParams {
+    pub tables: *const DeviceTables,
+    pub gate: *mut f32,
+    pub up: *const f32,
+    pub width: u32,
+}
+
+#[repr(C)]
+pub struct RouterParams {
+    pub input: *const f32,
+    pub weights: *const f32,
+    pub bias: *const f32,
+    pub output: *mut f32,
+    pub width: u32,
+}
+
+pub const DELTA_MAX_HEADS: usize = 64;
+pub const DELTA_MAX_KEY_WIDTH: u32 = 256;
+
+#[repr(C)]
+pub struct ConvolveParams {
+    pub values: *mut f32,
+    pub weights: *const f32,
+    pub history: *mut f32,
+    pub channels: u32,
+    pub taps: u32,
+}
+
+#[repr(C)]
+pub struct DeltaParams {
+    pub input: *const f32,
+    pub state: *mut f32,
+    pub output: *mut f32,
+    pub heads: u32,
+    pub key_heads: u32,
+    pub key_width: u32,
+    pub value_width: u32,
+    pub decay: [f32; DELTA_MAX_HEADS],
+    pub rate: [f32; DELTA_MAX_HEADS],
+}
+
+#[repr(C)]
+pub struct SoftmaxParams {
+    pub target: *mut f32,
+    pub source: *const f32,
+    /// Two floats for each block, if rows have more than one.
+    pub piece_stats: *mut f32,
+    pub rows: u64,
+    pub width: u32,
+    pub team_shift: u32,
+    pub row_blocks: u32,
+    /// Whether the target has just one float for a row: its largest share, less `1 / width`.
+    pub only_confidence: u32,
+}
+
+#[repr(C)]
+pub struct SpreadParams {
+    pub output: *mut f32,
+    pub values: *const f32,
+    pub count: u32,
+    pub team_shift: u32,
+}
+
+pub const TOP_K_THREADS: u32 = 512;
+
+#[repr(C)]
+pub struct TopKParams {
+    pub values: *mut f32,
+    pub indices: *mut i32,
+    pub source: *const f32,
+    /// The keys that the launch before kept, or NULL in the first.
+    pub earlier_keys: *const u64,
+    pub kept_keys: *mut u64,
+    pub rows: u64,
+    pub width: u32,
+    pub picks: u32,
+    /// The picks, rounded up to a power of two.
+    pub sorted_keys: u32,
+    pub team_shift: u32,
+    /// For each row: the keys that this launch reads, its blocks, and the keys that they keep.
+    pub candidates: u32,
+    pub pieces: u32,
+    pub kept: u32,
+}
+
+pub const NETWORK_THREADS: u32 = 128;
+pub const NETWORK_MAX_WIDTH: u32 = 256;
+pub const NETWORK_MAX_LAYERS: usize = 16;
+/// Points per block of the two network kernels.
+pub const NETWORK_FEW_POINTS: u32 = 8;
+pub const NETWORK_MANY_POINTS: u32 = 32;
+
+/// `backend::layers::Activation` gives the formulas.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum LayerFunction {
+    Identity,
+    Tanh,
+    Silu,
+    Relu,
+    SineCosine,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct NetworkLayer {
+    pub weights: *const f32,
+    /// May be NULL.
+    pub bias: *const f32,
+    pub outputs: u32,
+    pub function: LayerFunction,
+    pub scale: f32,
+}
+
+#[repr(C)]
+pub struct NetworkParams {
+    pub output: *mut f32,
+    pub input: *const f32,
+    pub points: u64,
+    pub inputs: u32,
+    pub layer_count: u32,
+    pub layers: [NetworkLayer; NETWORK_MAX_LAYERS],
+}

@@ -1,0 +1,26 @@
+//! The constants and parameter blocks that the host shares with the kernels.
+//!
+//! `build.rs` turns this folder into the kernels' `params.h`, so the two sides cannot drift. The
+//! pointers are device addresses, which the host never follows.
+
+mod arrays;
+mod attention;
+mod products;
+mod weights;
+
+pub use self::arrays::*;
+pub use self::attention::*;
+pub use self::products::*;
+pub use self::weights::*;
+
+/// Threads per block of the simple one-thread-per-value kernels.
+pub const FLAT_THREADS: u32 = 256;
+/// Instructions that each warp of a ceiling kernel issues per round.
+pub const CEILING_STEPS: u32 = 8;
+
+#[repr(C)]
+pub struct CeilingParams {
+    pub memory: *mut u8,
+    /// 16-byte words to read, or rounds of instructions to issue.
+    pub count: u64,
+}

@@ -1,0 +1,151 @@
+//! Preparing activations, products, and the weighted sum of experts.
+
+use super::{DeviceTables, Layout};
+
+/// Columns in a pipeline stage. Prepared activations are padded with zeros to a multiple of it.
+pub const STAGE_COLS: u32 = 128;
+/// Activation rows in a token group: the N of one MMA.
+pub const GROUP_TOKENS: u32 = 8;
+/// Bytes that prepared activations keep for each value: as limbs, whatever the precision...
+pub const MAX_LIMBS: u32 = 3;
+/// ...and as two halves.
+pub const HALF_PLANES: u32 = 4;
+/// Jobs in one launch: gate and up of a whole group.
+pub const MAX_JOBS: usize = 128;
+/// A row's columns are summed in at most this many segments.
+pub const MAX_SEGMENTS: u32 = 8;
+/// Segments that one block takes when a tile's columns are split over blocks.
+pub const SPLIT_SEGMENTS: u32 = 2;
+
+/// Floats that a thread of the prepare kernel keeps in registers.
+pub const PREPARE_THREAD_COLS: u32 = 16;
+pub const PREPARE_MAX_THREADS: u32 = 1024;
+
+pub const STREAM_WARPS: u32 = 8;
+/// Blocks of the streaming kernel that an SM has registers for.
+pub const STREAM_BLOCKS: u32 = 4;
+/// The streaming kernel may read this many stages of a token group past the last activations.
+pub const READ_AHEAD_STAGES: u32 = 4;
+
+pub const MMA_WARPS: u32 = 4;
+/// Blocks that share an SM.
+pub const MMA_BLOCKS: u32 = 2;
+pub const MMA_WARP_TILES: u32 = 2;
+pub const MMA_BLOCK_TOKENS: u32 = 32;
+/// For each block. Together they keep within the 99 KiB of consumer cards.
+pub const MMA_SHARED_BYTES: u32 = 48 * 1024;
+
+/// Warps that multiply, one row tile each. A further warpgroup feeds them.
+pub const WGMMA_WARPS: u32 = 12;
+pub const WGMMA_THREADS: u32 = 512;
+pub const WGMMA_BLOCK_TOKENS: u32 = 64;
+pub const WGMMA_SHARED_BYTES: u32 = 224 * 1024;
+
+pub const DENSE_ROW_WARPS: u32 = 4;
+/// Weight rows per warp, and tokens per block, of the dense kernel for a few tokens.
+pub const DENSE_FEW_ROWS: u32 = 2;
+pub const DENSE_FEW_TOKENS: u32 = 4;
+pub const DENSE_TILE_THREADS: u32 = 256;
+pub const DENSE_TILE_OUTPUTS: u32 = 128;
+pub const DENSE_TILE_TOKENS: u32 = 64;
+
+/// Where prepared activations go. `kernels/activations.cuh` describes the orders.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Order {
+    Floats,
+    LaneLimbs,
+    SwizzledLimbs,
+    LaneHalves,
+    SwizzledHalves,
+}
+
+/// Consecutive input rows that go to consecutive slots.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PrepareRun {
+    pub first_block: u16,
+    pub input_row: u16,
+    pub first_group: u16,
+}
+
+#[repr(C)]
+pub struct PrepareParams {
+    pub input: *const f32,
+    /// NULL, or rows whose SiLU multiplies the input.
+    pub gate: *const f32,
+    /// NULL, or the input row behind each row number.
+    pub gather: *const u32,
+    pub activations: *mut u8,
+    /// Each slot's largest magnitude.
+    pub peaks: *mut f32,
+    pub cols: u32,
+    pub stages: u32,
+    pub order: Order,
+    /// The integer that a row's peak becomes...
+    pub peak_code: f32,
+    /// ...and the shift that brings it to the top limb.
+    pub code_shift: u32,
+    pub run_count: u32,
+    pub runs: [PrepareRun; MAX_JOBS],
+}
+
+/// One matrix times the slots from token group `first_group` on.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct ProductJob {
+    pub weights: *const u8,
+    /// Token blocks in all earlier jobs.
+    pub first_block: u16,
+    pub first_group: u16,
+    pub output_row: u16,
+    pub tokens: u16,
+}
+
+#[repr(C)]
+pub struct ProductParams {
+    pub layout: Layout,
+    pub tables: *const DeviceTables,
+    pub activations: *const u8,
+    pub peaks: *const f32,
+    pub output: *mut f32,
+    /// Where the blocks of a split tile meet, and a zeroed count for each of its warps.
+    pub partials: *mut u64,
+    pub arrivals: *mut u32,
+    /// Turns a sum of top limbs into a sum of `weight * x / peak`.
+    pub unit: f32,
+    /// Whether only one block reads each weight.
+    pub read_once: u32,
+    pub stages: u32,
+    pub segment_stages: u32,
+    /// The log2 of the warps that share a row tile in the streaming kernel.
+    pub segment_shift: u32,
+    /// Blocks that share a tile.
+    pub splits: u32,
+    pub row_blocks: u32,
+    /// Blocks of work in all jobs.
+    pub blocks: u32,
+    /// Weights that each streaming warp asks L2 for while the previous kernel finishes.
+    pub prefetch_bytes: u32,
+    pub job_count: u32,
+    pub jobs: [ProductJob; MAX_JOBS],
+}
+
+/// The row of a [`CombineTerm`] that adds nothing.
+pub const NO_ROW: u32 = 0xffff_ffff;
+
+#[repr(C)]
+#[derive(Clone, Copy, bytemuck::NoUninit)]
+pub struct CombineTerm {
+    pub row: u32,
+    pub weight: f32,
+}
+
+#[repr(C)]
+pub struct CombineParams {
+    pub terms: *const CombineTerm,
+    pub input: *const f32,
+    pub output: *mut f32,
+    pub terms_per_row: u32,
+    pub width: u32,
+}
