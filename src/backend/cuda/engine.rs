@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::context::{Context, Event, Stream};
 use super::copy_pool::CopyPool;
-use super::kernels::{Abilities, Kernels, Launch};
+use super::image::Kernels;
+use super::kernels::{Abilities, Launch};
 use super::memory::DeviceMemory;
 use super::params::DeviceTables;
 use super::product_plan::MAX_ARRIVALS;

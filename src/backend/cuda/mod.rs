@@ -1,10 +1,11 @@
 //! The backend for NVIDIA GPUs.
 //!
-//! - Driver objects: `driver`, `context`, `memory`, `kernels`.
+//! - Driver objects: `driver`, `context`, `memory`, `image`.
+//! - What the host knows about the kernels: `kernels`, `params`.
 //! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `transfers`, `copy_pool`, `uncached`.
 //! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`, `causal_plan`.
 //! - Launches: `engine`, `weights`, `products`, `attention`, `arrays`, `logits`, `layers`,
-//!   `ceilings`, with `params`.
+//!   `ceilings`.
 
 mod arrays;
 mod attention;
@@ -17,6 +18,7 @@ mod driver;
 mod engine;
 mod free_list;
 mod heap;
+mod image;
 mod kernels;
 mod layers;
 mod layout;
@@ -38,7 +40,7 @@ use self::context::Context;
 use self::driver::Driver;
 use self::engine::Engine;
 use self::heap::Heap;
-use self::kernels::Kernels;
+use self::image::Kernels;
 use self::memory::{DeviceMemory, PinnedMemory};
 use self::params::Layout;
 use super::arrays::ArrayOp;
