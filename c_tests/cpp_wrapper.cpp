@@ -235,6 +235,24 @@ static void device_operations() {
     CHECK_THROWS("whole rows", cc::rope(x, {2, 1, 2, 0}, 0, 10000));
 }
 
+static void logits() {
+    Buffer x(0, Floats{0, 2, 6, 2}), shares(0, 4), best(0, 2);
+    cc::Buffer<int> columns(0, 2);
+    cc::scale(x, 0.5f);
+    cc::softmax(shares, x, 2);
+    check_values(shares.span().download(), {logistic(-1), logistic(1), logistic(2), logistic(-2)});
+
+    cc::topk(best, columns, x, 2, 1);
+    CHECK(best.span().download() == (Floats{1, 3}));
+    CHECK(columns.span().download() == (std::vector{1, 0}));
+    cc::sigmoid(best);
+    check_values(best.span().download(), {logistic(1), logistic(3)});
+
+    CHECK_THROWS("whole rows", cc::softmax(shares, x, 3));
+    CHECK_THROWS("values has length", cc::topk(best, columns, x, 2, 2));
+    CHECK_THROWS("columns has length", cc::topk(shares, columns, x, 2, 2));
+}
+
 static void router() {
     Buffer x(0, Floats{1, 2}), weights(0, Floats{0, 0, 1, 1, 1, 0}), bias(0, Floats{0, 0, 0.5f});
     cc::Picks picks = cc::route(x, weights, bias, {2, 0, false, 3});
@@ -271,10 +289,15 @@ static void runtime_owns_the_devices() {
 
 int main() {
     static const Section sections[] = {
-        SECTION(products_in_every_format), SECTION(tensors_own_their_weights),
-        SECTION(buffers_own_their_memory), SECTION(mistakes_throw),
-        SECTION(experts_and_layers),       SECTION(attention_forms),
-        SECTION(device_operations),        SECTION(router),
+        SECTION(products_in_every_format),
+        SECTION(tensors_own_their_weights),
+        SECTION(buffers_own_their_memory),
+        SECTION(mistakes_throw),
+        SECTION(experts_and_layers),
+        SECTION(attention_forms),
+        SECTION(device_operations),
+        SECTION(logits),
+        SECTION(router),
         SECTION(runtime_owns_the_devices),
     };
     start_session(2);

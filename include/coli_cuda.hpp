@@ -530,6 +530,33 @@ inline void silu_mul(DeviceFloats gate, DeviceFloats up) {
     check(coli_cuda_pipe_silu_mul(gate.device(), gate.address(), up.address(), gate.size()));
 }
 
+/** x *= factor. */
+inline void scale(DeviceFloats x, float factor) {
+    check(coli_cuda_pipe_scale(x.device(), x.address(), x.size(), factor));
+}
+
+/** x = 1 / (1 + exp(-x)). */
+inline void sigmoid(DeviceFloats x) {
+    check(coli_cuda_pipe_sigmoid(x.device(), x.address(), x.size()));
+}
+
+/** The softmax of rows of `width`. y may be x. */
+inline void softmax(DeviceFloats y, DeviceFloats x, int width) {
+    int rows = detail::map_rows(y, x, width, width);
+    detail::require_device(y.device(), x);
+    check(coli_cuda_pipe_softmax_rows(y.device(), y.address(), x.address(), rows, width));
+}
+
+/** The k largest values of each row of `width`, best first, and their columns. */
+inline void topk(DeviceFloats values, DeviceSpan<int> columns, DeviceFloats x, int width, int k) {
+    int rows = detail::count_rows("x", x.size(), detail::area(1, width));
+    detail::require_size("values", values.size(), detail::area(rows, k));
+    detail::require_size("columns", columns.size(), values.size());
+    detail::require_device(x.device(), values, columns);
+    check(coli_cuda_pipe_topk_rows(x.device(), values.address(), columns.address(), x.address(),
+                                   rows, width, k));
+}
+
 /** Normalises rows as long as `weights`. y may be x. */
 inline void rmsnorm(DeviceFloats y, DeviceFloats x, DeviceFloats weights, float eps) {
     int width = detail::narrow(weights.size());
