@@ -107,8 +107,9 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 #include "half_mma.cuh"
 #include "mma_product.cuh"
 
-#define MMA_KERNEL(name, ...) \
-    KERNEL(name, ProductParams, (MMA_WARPS * kLanes), MMA_BLOCKS, MmaProduct<__VA_ARGS__>::run)
+#define MMA_KERNEL(name, ...)                                        \
+    KERNEL(name, ProductParams, (MmaProduct<__VA_ARGS__>::kThreads), \
+           (MmaProduct<__VA_ARGS__>::kBlocks), MmaProduct<__VA_ARGS__>::run)
 #define MMA_KERNELS(name, Format)                \
     MMA_KERNEL(mma3_##name, Format, 3, S8Engine) \
     MMA_KERNEL(mma2_##name, Format, 2, S8Engine)

@@ -1,14 +1,18 @@
 // The product for batches on `mma.sync` tensor cores, from sm_80 on.
 //
-// A block computes 128 rows by 32 tokens. Each of its four warps takes two row tiles against all
-// four token groups, which is 96 sums a lane with three limbs. That shape reads each activation
-// fragment once for two MMAs and unpacks each weight once for twelve. Two blocks share an SM, drift
-// apart, and fill each other's waits.
+// A warp takes two row tiles against four token groups, which is 96 sums a lane with three limbs.
+// That shape reads each activation fragment once for two MMAs and unpacks each weight once for
+// twelve.
 //
 // No other warp needs a warp's weights, so they go from global memory straight into registers, a
 // round of two stages ahead. That leaves shared memory, within the 99 KiB of consumer cards, to a
 // ring of activations, and the warps meet only once a round. A round is shorter than the way from
 // DRAM, so L2 is asked for the weights earlier still.
+//
+// q4 and q2 are bound by the tensor cores alone, and run as one wide block of eight warps, which
+// halves the activations' traffic. Its ring is deep enough for the warps to meet in the middle of a
+// round, with operands in hand. The other formats pause to scale or to load, so they run as two
+// blocks of four warps, which drift apart and fill each other's gaps.
 #pragma once
 
 #include "async_copy.cuh"
@@ -26,9 +30,11 @@ DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
 // `Planes` is how many of the activations' planes it reads.
 template <class Format, int Planes, class Engine>
 struct MmaProduct {
-    static constexpr int kThreads = MMA_WARPS * kLanes;
+    static constexpr bool kWide = !Format::kGrouped && Format::kBits < 8;
+    static constexpr int kBlocks = kWide ? 1 : MMA_NARROW_BLOCKS;
+    static constexpr int kThreads = MMA_WARPS / kBlocks * kLanes;
     static constexpr int kWarpTiles = MMA_WARP_TILES;
-    static constexpr int kRowTiles = MMA_WARPS * kWarpTiles;
+    static constexpr int kRowTiles = MMA_WARPS / kBlocks * kWarpTiles;
     static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
     // Two stages of bytes would take too many registers.
     static constexpr int kRoundStages = Format::kBits == 8 ? 1 : 2;
@@ -39,8 +45,15 @@ struct MmaProduct {
     static constexpr int kGroupBytes = Planes * kLimbPlaneBytes;
     static constexpr int kStageBytes = kGroups * kGroupBytes;
     static constexpr int kRoundBytes = kRoundStages * kStageBytes;
-    static constexpr int kRounds = MMA_SHARED_BYTES / kRoundBytes;
-    static_assert(kRounds >= 2, "one round must load while another is read");
+    static constexpr int kRounds = MMA_SHARED_BYTES / kBlocks / kRoundBytes;
+    // The rounds that have landed once the warps have met: a wide block also awaits the next.
+    static constexpr int kLandedRounds = kWide ? 2 : 1;
+    static_assert(kRounds > kLandedRounds, "one round must load while those are read");
+    static_assert(!kWide || kRoundTiles == MMA_WIDE_ROUND_TILES);
+    // The tiles of a round after which a wide block meets, and after which any block refills the
+    // ring. Measured: moving either by one costs up to a fifth.
+    static constexpr int kMeetingPlace = 1;
+    static constexpr int kRefillPlace = kWide ? 2 : 0;
 
     // Requests the block's activations round after round, without a branch. What lies past the last
     // stage or token group is zeros.
@@ -110,7 +123,11 @@ struct MmaProduct {
         DEVICE void load(int place) {
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
-                sources_[i].load(tiles[place][i], place, policy_);
+                if constexpr (kWide) {
+                    sources_[i].load_regardless(tiles[place][i], place, policy_);
+                } else {
+                    sources_[i].load(tiles[place][i], place, policy_);
+                }
             }
         }
 
@@ -124,7 +141,8 @@ struct MmaProduct {
         DEVICE void next_round() {
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
-                sources_[i].advance(kRoundTiles);
+                // Loads without a condition must stay in the last round, which the layout pads.
+                sources_[i].advance(!kWide || sources_[i].left() > kRoundTiles ? kRoundTiles : 0);
             }
             prefetch(kPrefetchRounds);
         }
@@ -147,7 +165,9 @@ struct MmaProduct {
             a[i] = Engine::template operands<Format>(weights.tiles[place][i].codes);
             factors[i] = weights.tiles[place][i].factors();
         }
-        weights.load(place);
+        if (!kWide) {
+            weights.load(place);
+        }
 #pragma unroll
         for (int group = 0; group < Groups; ++group) {
             const uint8_t* planes = round + place / kStageTiles * kStageBytes + group * kGroupBytes;
@@ -162,6 +182,16 @@ struct MmaProduct {
                 sums[i][group].template add_tile<Engine>(a[i], b, factors[i]);
             }
         }
+        if (kWide) {
+            weights.load(place);
+        }
+    }
+
+    // Waits for the copies of `Landed` rounds, and for every warp.
+    template <int Landed>
+    static DEVICE void meet() {
+        await_copies<kRounds - 1 - Landed>();
+        __syncthreads();
     }
 
     // Computes the block's first `Groups` token groups.
@@ -177,11 +207,15 @@ struct MmaProduct {
         }
         Accumulator<Format, Planes> sums[kWarpTiles][Groups];
         uint32_t segment_end = work.first_stage(p) + p.segment_stages;
+        if (kWide) {
+            meet<1>();
+        }
         uint32_t slot = 0;
         uint32_t drained = kRounds - 1;
         for (uint32_t first = work.first_stage(p); first < end; first += kRoundStages) {
-            await_copies<kRounds - 2>();
-            __syncthreads();
+            if (!kWide) {
+                meet<kLandedRounds>();
+            }
 #pragma unroll
             for (int place = 0; place < kRoundTiles; ++place) {
                 // A stage past the end has zeros for activations, so it adds nothing.
@@ -195,7 +229,10 @@ struct MmaProduct {
                     }
                 }
                 multiply(weights, place, shared + slot * kRoundBytes, sums);
-                if (place == 0) {
+                if (kWide && place == kMeetingPlace) {
+                    meet<kLandedRounds>();
+                }
+                if (place == kRefillPlace) {
                     feed.request_into(drained);
                 }
             }
@@ -203,6 +240,8 @@ struct MmaProduct {
             drained = slot;
             slot = slot + 1 == kRounds ? 0 : slot + 1;
         }
+        // The zeros past the end must land while the shared memory is still this block's.
+        await_copies<0>();
 #pragma unroll
         for (int i = 0; i < kWarpTiles; ++i) {
             finish_row_tile<Format, kRowTiles, kGroups>(p, work, warp * kWarpTiles + i, sums[i]);

@@ -74,12 +74,17 @@ class TileSource {
         return codes_ - LaneCodes::lane_offset() + ahead * Format::kTileBytes;
     }
 
+    // Loads a tile's codes even if it is absent, and so reads whatever follows the row tile.
+    DEVICE void load_regardless(Loaded& loaded, int ahead, CachePolicy policy) const {
+        loaded.codes = LaneCodes::read(codes_ + ahead * Format::kTileBytes,
+                                       [=](auto* at) { return load_past_l1(at, policy); });
+    }
+
     // An absent tile leaves the codes as they are, and has zeros for its scales.
     DEVICE void load(Loaded& loaded, int ahead, CachePolicy policy) const {
         const bool present = ahead < left();
         if (present) {
-            loaded.codes = LaneCodes::read(codes_ + ahead * Format::kTileBytes,
-                                           [=](auto* at) { return load_past_l1(at, policy); });
+            load_regardless(loaded, ahead, policy);
         }
 #pragma unroll
         for (int part = 0; Format::kGrouped && part < Format::kTileScales; ++part) {

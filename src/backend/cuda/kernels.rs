@@ -143,7 +143,7 @@ impl Kernel {
     /// Blocks of a tiled product kernel that share an SM.
     pub fn tiled_blocks(self) -> u32 {
         match self {
-            Self::Mma(..) | Self::MmaS4 => MMA_BLOCKS,
+            Self::Mma(codes, _) if !codes.has_wide_blocks() => MMA_NARROW_BLOCKS,
             _ => 1,
         }
     }
@@ -151,7 +151,7 @@ impl Kernel {
     fn threads(self) -> u32 {
         match self {
             Self::Portable(..) | Self::Stream(..) => STREAM_WARPS * WARP_THREADS,
-            Self::Mma(..) => MMA_WARPS * WARP_THREADS,
+            Self::Mma(..) => MMA_WARPS / self.tiled_blocks() * WARP_THREADS,
             Self::Wgmma(..) => WGMMA_THREADS,
             _ => self.listed().1,
         }
@@ -160,7 +160,7 @@ impl Kernel {
     /// Dynamic shared memory for each block.
     pub fn shared_bytes(self) -> u32 {
         match self {
-            Self::Mma(..) | Self::MmaS4 => MMA_SHARED_BYTES,
+            Self::Mma(..) | Self::MmaS4 => MMA_SHARED_BYTES / self.tiled_blocks(),
             Self::Wgmma(..) => WGMMA_SHARED_BYTES,
             Self::Attend(_) => ATTEND_SHARED_BYTES,
             Self::CausalMma(_) => CAUSAL_SHARED_BYTES,

@@ -3,7 +3,9 @@
 use std::fmt;
 
 use super::kernels::Abilities;
-use super::params::{Coding, Layout, MAX_SEGMENTS, STAGE_COLS, TILE_COLS, TILE_ROWS};
+use super::params::{
+    Coding, Layout, MAX_SEGMENTS, MMA_WIDE_ROUND_TILES, STAGE_COLS, TILE_COLS, TILE_ROWS,
+};
 use crate::format::{E8_BLOCK_COLS, Encoding, FP8_BLOCK, Format, MXFP4_GROUP, Spec};
 
 /// Columns in one MMA step: the smallest group that integer kernels can scale.
@@ -29,6 +31,11 @@ pub(super) enum Codes {
 impl Codes {
     pub const INTEGER: [Self; 7] =
         [Self::Q8, Self::Q4, Self::Q2, Self::Q4Group64, Self::Q4Group32, Self::E8, Self::Mxfp4];
+
+    /// Whether the `mma.sync` kernel runs as one wide block on each SM.
+    pub fn has_wide_blocks(self) -> bool {
+        matches!(self, Self::Q4 | Self::Q2)
+    }
 }
 
 impl fmt::Display for Codes {
@@ -100,7 +107,15 @@ impl Layout {
     }
 
     pub fn bytes(&self) -> usize {
-        self.scales_offset as usize + self.scale_bytes(self.rows as usize)
+        self.scales_offset as usize + self.scale_bytes(self.rows as usize).max(self.overrun_bytes())
+    }
+
+    /// How far past the last codes a kernel may read. Unless there are few rows, the scales lie there.
+    fn overrun_bytes(&self) -> usize {
+        let wide = self.coding == Coding::Integers
+            && self.integer_codes().is_some_and(Codes::has_wide_blocks);
+        let tiles = self.col_tiles.next_multiple_of(MMA_WIDE_ROUND_TILES) - self.col_tiles;
+        if wide { (tiles * TILE_ROWS * TILE_COLS * self.bits / 8) as usize } else { 0 }
     }
 
     /// `None` if only the f32 kernels can read this matrix.
@@ -177,6 +192,12 @@ mod tests {
                 assert_eq!(Layout::of(spec).bytes(), spec.bytes(), "{spec}");
             }
         }
+    }
+
+    #[test]
+    fn a_small_matrix_has_room_for_a_whole_round_of_loads() {
+        let bytes = |format| Layout::of(Spec::new(format, 64, 16).unwrap()).bytes();
+        assert_eq!([Format::Q4, Format::Q2, Format::Q8].map(bytes), [4 * 512, 4 * 256, 1024 + 64]);
     }
 
     #[test]

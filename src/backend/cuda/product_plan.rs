@@ -76,7 +76,7 @@ fn block_shape(kernel: Kernel, layout: &Layout) -> (usize, usize) {
         Kernel::DenseFew => (DENSE_ROW_WARPS * DENSE_FEW_ROWS, DENSE_FEW_TOKENS),
         Kernel::DenseMany => (DENSE_TILE_OUTPUTS, DENSE_TILE_TOKENS),
         Kernel::Mma(..) | Kernel::MmaS4 => {
-            (MMA_WARPS * MMA_WARP_TILES * TILE_ROWS, MMA_BLOCK_TOKENS)
+            (MMA_WARPS / kernel.tiled_blocks() * MMA_WARP_TILES * TILE_ROWS, MMA_BLOCK_TOKENS)
         }
         Kernel::Wgmma(..) => (WGMMA_WARPS * TILE_ROWS, WGMMA_BLOCK_TOKENS),
         Kernel::Portable(_, tokens) | Kernel::Stream(_, tokens) => (stream_rows, tokens),

@@ -27,13 +27,15 @@ pub const STREAM_BLOCKS: u32 = 4;
 /// The streaming kernel may read this many stages of a token group past the last activations.
 pub const READ_AHEAD_STAGES: u32 = 4;
 
-pub const MMA_WARPS: u32 = 4;
-/// Blocks that share an SM.
-pub const MMA_BLOCKS: u32 = 2;
+/// Warps, and shared memory, for each SM: one wide block's, or divided among narrow ones.
+pub const MMA_WARPS: u32 = 8;
+pub const MMA_NARROW_BLOCKS: u32 = 2;
+/// A wide block loads whole rounds of this many tiles, even past the end of a row.
+pub const MMA_WIDE_ROUND_TILES: u32 = 4;
 pub const MMA_WARP_TILES: u32 = 2;
 pub const MMA_BLOCK_TOKENS: u32 = 32;
-/// For each block. Together they keep within the 99 KiB of consumer cards.
-pub const MMA_SHARED_BYTES: u32 = 48 * 1024;
+/// Within the 99 KiB of consumer cards.
+pub const MMA_SHARED_BYTES: u32 = 96 * 1024;
 
 /// Warps that multiply, one row tile each. A further warpgroup feeds them.
 pub const WGMMA_WARPS: u32 = 12;
