@@ -24,7 +24,9 @@ DEVICE float value_of_rank(uint32_t rank) {
 constexpr int kDigitBits = 8;
 constexpr int kDigits = 1 << kDigitBits;
 
-struct DigitChoice {
+// The compiler reads this with one 16-byte load. Unaligned, that load also covers a count that the
+// next pass is clearing, which a race detector reports.
+struct alignas(16) DigitChoice {
     uint32_t digit;
     // The keys that have the digit, and the place of the wanted one among them.
     uint32_t count;
