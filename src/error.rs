@@ -77,6 +77,12 @@ pub(crate) fn checked_size(what: &str, factors: &[usize]) -> Result<usize> {
         .ok_or_else(|| Error::invalid(format!("the size of {what} overflows")))
 }
 
+/// Refuses a count that is not from 1 to `most`.
+pub(crate) fn check_up_to(name: &str, count: usize, most: usize) -> Result<()> {
+    ensure!((1..=most).contains(&count), "{name} must be 1 to {most}, got {count}");
+    Ok(())
+}
+
 /// A zeroed vector, or an error where `vec!` would abort the process.
 pub(crate) fn try_zeroed<T: Clone + Default>(len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();

@@ -4,7 +4,7 @@ use crate::backend::Backend;
 use crate::backend::cpu::CpuBackend;
 use crate::backend::cuda::CudaBackend;
 use crate::device::Device;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, check_up_to, ensure};
 use crate::settings::{BackendKind, Config};
 
 /// The most devices that one runtime opens.
@@ -19,10 +19,7 @@ impl Runtime {
     /// Opens 1 to [`MAX_DEVICES`] distinct ordinals.
     pub fn new(ordinals: &[i32], config: &Config) -> Result<Self> {
         let count = ordinals.len();
-        ensure!(
-            (1..=MAX_DEVICES).contains(&count),
-            "count must be 1 to {MAX_DEVICES}, got {count}"
-        );
+        check_up_to("count", count, MAX_DEVICES)?;
         let available = Self::available_devices(config)?;
         for (index, &ordinal) in ordinals.iter().enumerate() {
             ensure!(!ordinals[..index].contains(&ordinal), "device {ordinal} is listed twice");

@@ -6,7 +6,7 @@ use super::rows::{Chunk, Chunking, Rows};
 use crate::backend::{
     Address, Attention, AttentionShape, Backend, INTERIM_BYTES, MAX_REQUEST_ROWS, WORKSPACE_BYTES,
 };
-use crate::error::{Result, checked_size, ensure};
+use crate::error::{Result, check_up_to, checked_size, ensure};
 use crate::operand::{DeviceSpan, Input, Output};
 use crate::tensor::Tensor;
 
@@ -84,7 +84,7 @@ pub fn attention_ragged(
 ) -> Result<()> {
     let heads = Heads::new(kv_b, Some(o_proj), shape)?;
     let count = sequences.len();
-    ensure!((1..=MAX_KEYS).contains(&count), "S must be 1 to {MAX_KEYS}, got {count}");
+    check_up_to("S", count, MAX_KEYS)?;
     sequences.iter().try_for_each(|sequence| sequence.cache.check(&shape))?;
     let rows = Rows::new(q, output, count, heads.widths)?;
 

@@ -3,7 +3,7 @@
 use crate::backend::arrays::ArrayOp;
 use crate::backend::layers::{CacheStrides, Causal, CausalShape};
 use crate::device::Device;
-use crate::error::{Result, checked_size, ensure};
+use crate::error::{Result, check_up_to, checked_size, ensure};
 use crate::operand::DeviceSpan;
 
 /// The most floats in a head.
@@ -36,7 +36,7 @@ impl CausalShape {
             ("Hkv", kv_heads, most),
             ("D", width, MAX_HEAD_WIDTH),
         ] {
-            ensure!((1..=most).contains(&size), "{name} must be 1 to {most}, got {size}");
+            check_up_to(name, size, most)?;
         }
         ensure!(queries <= tokens, "S must not exceed T, got S={queries} and T={tokens}");
         ensure!(heads.is_multiple_of(kv_heads), "H={heads} must be a multiple of Hkv={kv_heads}");

@@ -5,7 +5,7 @@ use super::group_stats::count_group;
 use super::rows::{PhaseTimes, Rows};
 use crate::backend::Precision;
 use crate::device::Device;
-use crate::error::{Result, ensure};
+use crate::error::{Result, check_up_to, ensure};
 use crate::format::Format;
 use crate::operand::{Input, Output};
 use crate::settings;
@@ -104,7 +104,7 @@ pub fn expert_group_pinned(members: &[(Expert, usize)], x: Input, y: Output) -> 
 
 pub(super) fn checked_group(members: &[(Expert, usize)]) -> Result<Group> {
     let count = members.len();
-    ensure!((1..=MAX_GROUP).contains(&count), "count must be 1 to {MAX_GROUP}, got {count}");
+    check_up_to("count", count, MAX_GROUP)?;
     let first = members[0].0;
     for (index, (expert, rows)) in members.iter().enumerate() {
         first.check_same_shape(expert, index)?;

@@ -2,7 +2,7 @@
 
 use crate::backend::arrays::{ArrayOp, Logits, TopK};
 use crate::device::Device;
-use crate::error::{Result, ensure};
+use crate::error::{Result, check_up_to, ensure};
 use crate::operand::DeviceSpan;
 
 /// The most picks from a row.
@@ -33,8 +33,7 @@ pub fn top_k_rows(
     picks: usize,
 ) -> Result<()> {
     let logits = logits(values, x, width)?;
-    let most = width.min(MAX_PICKS);
-    ensure!((1..=most).contains(&picks), "k must be 1 to {most}, got {picks}");
+    check_up_to("k", picks, width.min(MAX_PICKS))?;
     for (name, output) in [("values", values), ("indices", indices)] {
         output.check_shape(name, logits.rows, picks)?;
         output.check_apart_from("x", &x)?;

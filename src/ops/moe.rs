@@ -5,7 +5,7 @@ use super::experts::{Expert, MAX_GROUP};
 use super::rows::{Chunk, Chunking, Rows, drain_on_error};
 use crate::backend::{Backend, Combine, Precision, Term, WORKSPACE_BYTES};
 use crate::device::{BackendGuard, Device};
-use crate::error::{Error, Result, checked_size, ensure, try_zeroed};
+use crate::error::{Error, Result, check_up_to, checked_size, ensure, try_zeroed};
 use crate::format::float_at;
 use crate::operand::{Input, Output};
 use crate::settings;
@@ -71,14 +71,8 @@ impl<'a> Layer<'a> {
         tokens: usize,
     ) -> Result<Self> {
         let (count, top_k) = (table.len(), routing.top_k);
-        ensure!(
-            (1..=MAX_EXPERTS).contains(&count),
-            "count must be 1 to {MAX_EXPERTS}, got {count}"
-        );
-        ensure!(
-            (1..=MAX_EXPERTS).contains(&top_k),
-            "top_k must be 1 to {MAX_EXPERTS}, got {top_k}"
-        );
+        check_up_to("count", count, MAX_EXPERTS)?;
+        check_up_to("top_k", top_k, MAX_EXPERTS)?;
         let picks = checked_size("the routing", &[tokens, top_k])?;
         ensure!(
             routing.ids.len() == picks && routing.weights.len() == picks,

@@ -4,7 +4,7 @@ use crate::backend::arrays::ArrayOp;
 use crate::backend::layers::{Activation, Layer, Network};
 use crate::backend::{Address, Backend};
 use crate::device::Device;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, check_up_to, ensure};
 use crate::operand::DeviceSpan;
 
 pub(crate) const MAX_LAYERS: usize = 16;
@@ -28,7 +28,7 @@ impl MlpLayer<'_> {
     fn checked(&self, inputs: usize, y: &DeviceSpan, backend: &mut dyn Backend) -> Result<Layer> {
         let Self { weights, bias, activation, scale } = *self;
         let outputs = weights.rows_of("weights", inputs)?;
-        check_width("the width after the activation", activation.width(outputs))?;
+        check_up_to("the width after the activation", activation.width(outputs), MAX_LAYER_WIDTH)?;
         ensure!(scale.is_finite() && scale != 0.0, "scale must be finite and not 0, got {scale}");
         y.check_reads("weights", &weights, backend)?;
         if let Some(bias) = bias {
@@ -38,12 +38,6 @@ impl MlpLayer<'_> {
         let bias = bias.map(|bias| bias.address);
         Ok(Layer { weights: weights.address, bias, outputs, activation, scale })
     }
-}
-
-pub(crate) fn check_width(name: &str, width: usize) -> Result<()> {
-    let most = MAX_LAYER_WIDTH;
-    ensure!((1..=most).contains(&width), "{name} must be 1 to {most}, got {width}");
-    Ok(())
 }
 
 /// Says which layer a failure is about.
@@ -60,8 +54,8 @@ pub fn mlp_fused(
     layers: &[MlpLayer],
 ) -> Result<()> {
     let count = layers.len();
-    ensure!((1..=MAX_LAYERS).contains(&count), "count must be 1 to {MAX_LAYERS}, got {count}");
-    check_width("I", inputs)?;
+    check_up_to("count", count, MAX_LAYERS)?;
+    check_up_to("I", inputs, MAX_LAYER_WIDTH)?;
     let points = x.rows_of("x", inputs)?;
     let mut backend = device.lock_for(&[("y", y)])?;
     y.check_reads("x", &x, &mut *backend)?;

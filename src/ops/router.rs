@@ -5,7 +5,7 @@ use super::moe::MAX_EXPERTS;
 use super::rows::{Chunking, Rows};
 use crate::backend::arrays::{ArrayOp, RouterScores};
 use crate::device::Device;
-use crate::error::{Result, ensure};
+use crate::error::{Result, check_up_to, ensure};
 use crate::operand::{DeviceSpan, Input, Output};
 
 /// Keeps a sum of weights from being zero.
@@ -44,9 +44,8 @@ pub fn route(
 ) -> Result<Route> {
     let (width, experts) = (x.floats("x")?, bias.floats("rb")?);
     ensure!(width <= i32::MAX as usize, "D must be a 32-bit integer");
-    ensure!(experts <= MAX_EXPERTS, "E must be 1 to {MAX_EXPERTS}, got {experts}");
-    let most = MAX_GROUP.min(experts);
-    ensure!((1..=most).contains(&rule.picks), "Ksel must be 1 to {most}, got {}", rule.picks);
+    check_up_to("E", experts, MAX_EXPERTS)?;
+    check_up_to("Ksel", rule.picks, MAX_GROUP.min(experts))?;
     weights.check_shape("rw", experts, width)?;
     let mut scores = vec![[0.0f32; 2]; experts];
     let output = Output::Host(bytemuck::cast_slice_mut(&mut scores));
