@@ -102,16 +102,23 @@ pub fn expert_group_pinned(members: &[(Expert, usize)], x: Input, y: Output) -> 
     run_counted(group, members, x, y)
 }
 
-pub(super) fn checked_group(members: &[(Expert, usize)]) -> Result<Group> {
-    let count = members.len();
-    check_up_to("count", count, MAX_GROUP)?;
+/// Checks that the experts are few enough, of one shape, and on one device.
+pub(super) fn check_members<T>(members: &[(Expert, T)]) -> Result<()> {
+    check_up_to("count", members.len(), MAX_GROUP)?;
     let first = members[0].0;
-    for (index, (expert, rows)) in members.iter().enumerate() {
+    for (index, (expert, _)) in members.iter().enumerate() {
         first.check_same_shape(expert, index)?;
         ensure!(
             expert.device() == first.device(),
             "expert {index} is on another device than the first"
         );
+    }
+    Ok(())
+}
+
+pub(super) fn checked_group(members: &[(Expert, usize)]) -> Result<Group> {
+    check_members(members)?;
+    for (index, (_, rows)) in members.iter().enumerate() {
         ensure!(
             (1..=i32::MAX as usize).contains(rows),
             "rows[{index}] must be positive, got {rows}"

@@ -1,6 +1,6 @@
 //! Expert groups that are started by one call and finished by another.
 
-use super::experts::{Expert, checked_group};
+use super::experts::{Expert, check_members, checked_group};
 use super::group_stats::count_group;
 use super::moe::{Layer, Routing};
 use super::rows::{Chunk, Rows, drain_on_error};
@@ -103,8 +103,8 @@ pub fn resident_issue(
     x: DeviceSpan,
     slot: DeviceSpan,
 ) -> Result<()> {
-    let one_row_each: Vec<_> = members.iter().map(|&(expert, _)| (expert, 1)).collect();
-    let width = checked_group(&one_row_each)?.widths().0;
+    check_members(members)?;
+    let width = members[0].0.width();
     x.check_shape("x", 1, width)?;
     slot.check_shape("the slot", 1, width)?;
     slot.check_apart_from("x", &x)?;
