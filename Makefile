@@ -23,7 +23,8 @@ CXXFLAGS ?= -O1
 C_RULES := -std=c11 -D_DEFAULT_SOURCE -Wall -Wextra -Werror -pthread -Iinclude
 CXX_RULES := -std=c++17 -Wall -Wextra -Werror -pthread -Iinclude
 # Programs find the library both in the build tree and in the bundle.
-LINK := -L$(RELEASE) -lcoli_cuda -lm -Wl,-rpath,'$$ORIGIN/../lib:$$ORIGIN/../release'
+LINK := -L$(RELEASE) -lcoli_cuda -lm -ldl -Wl,-rpath,'$$ORIGIN/../lib:$$ORIGIN/../release'
+link_program = mkdir -p $(@D) && $(CC) -pthread $(1) $(LDFLAGS) $^ $(LINK) -o $@
 
 C_SOURCES := $(wildcard c_tests/*.c c_tests/*/*.[ch] examples/*.c)
 CXX_SOURCES := $(wildcard include/*.hpp c_tests/*.cpp examples/*.cpp)
@@ -102,8 +103,7 @@ $(EXAMPLE): $(call objects_of,examples/glm_layer.c)
 $(LAYER_EXAMPLE): $(call objects_of,examples/transformer_layer.c)
 
 $(TESTS) $(EXAMPLE) $(LAYER_EXAMPLE): | library
-	@mkdir -p $(@D)
-	$(CC) -pthread $(LDFLAGS) $^ $(LINK) -o $@
+	$(call link_program)
 
 # The C++ runtime is linked in, because the bundle's machine may not have one.
 $(CXX_TEST): c_tests/cpp_wrapper.cpp include/coli_cuda.hpp $(C_HEADERS) $(SUPPORT) | library

@@ -29,7 +29,7 @@ trap 'rm -rf "$scratch"' EXIT
 # with one, programs linked in the build tree would look for a file that cargo does not write.
 link_libraries() {
     local object=$scratch/coli_cuda.o exports
-    sed -nE 's/^[^(]*\b(coli_cuda_\w+)\(.*/\1/p' include/coli_cuda.h >"$scratch/exports"
+    grep -oE '\bcoli_cuda_\w+' packaging/exports.txt >"$scratch/exports"
     mapfile -t exports <"$scratch/exports"
     "${LD:-ld}" --relocatable --gc-sections --force-group-allocation --strip-debug \
         "${exports[@]/#/--require-defined=}" "$archive" -o "$object"

@@ -17,12 +17,10 @@ CPU_TESTS := $(filter-out call_cost large runtime_host tiers,$(notdir $(TESTS) $
 export SANITIZED_TESTS := $(addprefix $(SANITIZED)/,$(CPU_TESTS))
 endif
 sanitized = $(patsubst target/c-objects/%,target/sanitized-objects/%,$(1))
-link_program = mkdir -p $(@D) && $(CC) -pthread $(1) $(LDFLAGS) $^ $(LINK) -ldl -o $@
 
 test: $(FAULTS) $(SANITIZED_TESTS)
 
 $(addprefix $(PROGRAMS)/,runtime_host sequences thread_mix): $(EXERCISE)
-$(PROGRAMS)/runtime_host: LINK += -ldl
 
 $(FAULTS) $(SANITIZED)/faults: | $(addprefix $(STAND_IN)/,libcuda.so.1 libcuda-old.so.1 libcoli_cuda-copy.so)
 
