@@ -207,10 +207,6 @@ static void attention_forms() {
     free_attention(&problem);
 }
 
-static double logistic(double value) {
-    return 1 / (1 + std::exp(-value));
-}
-
 static void device_operations() {
     Buffer x(0, Floats{2, 5, -2, 0}), t(0, Floats{1, -1, 2, 2}), weights(0, Floats{1, 10});
     cc::add(x, t);
@@ -222,7 +218,7 @@ static void device_operations() {
     check_values(y.span().download(), {3 / first, 40 / first, 0, 20 / second});
 
     cc::silu_mul(x, t);
-    check_values(x.span().download(), {3 * logistic(3), -4 * logistic(4), 0, 4 * logistic(2)});
+    check_values(x.span().download(), {3 * sigmoid(3), -4 * sigmoid(4), 0, 4 * sigmoid(2)});
 
     // Two tokens of two heads, each a plain value and then the pair (1, 0).
     Buffer v(0, Floats{5, 1, 0, 6, 1, 0, 7, 1, 0, 8, 1, 0});
@@ -240,13 +236,13 @@ static void logits() {
     cc::Buffer<int> columns(0, 2);
     cc::scale(x, 0.5f);
     cc::softmax(shares, x, 2);
-    check_values(shares.span().download(), {logistic(-1), logistic(1), logistic(2), logistic(-2)});
+    check_values(shares.span().download(), {sigmoid(-1), sigmoid(1), sigmoid(2), sigmoid(-2)});
 
     cc::topk(best, columns, x, 2, 1);
     CHECK(best.span().download() == (Floats{1, 3}));
     CHECK(columns.span().download() == (std::vector{1, 0}));
     cc::sigmoid(best);
-    check_values(best.span().download(), {logistic(1), logistic(3)});
+    check_values(best.span().download(), {sigmoid(1), sigmoid(3)});
 
     CHECK_THROWS("whole rows", cc::softmax(shares, x, 3));
     CHECK_THROWS("values has length", cc::topk(best, columns, x, 2, 2));
@@ -257,7 +253,7 @@ static void router() {
     Buffer x(0, Floats{1, 2}), weights(0, Floats{0, 0, 1, 1, 1, 0}), bias(0, Floats{0, 0, 0.5f});
     cc::Picks picks = cc::route(x, weights, bias, {2, 0, false, 3});
     CHECK(picks.ids == (std::vector{2, 1}));
-    check_values(picks.weights, {3 * logistic(1), 3 * logistic(3)});
+    check_values(picks.weights, {3 * sigmoid(1), 3 * sigmoid(3)});
 
     picks = cc::route(x, weights, bias, {2, 0.1f});
     cc::Routing routing = picks;

@@ -43,8 +43,7 @@ static void call_everything(float *memory, ColiCudaTensor *tensor) {
 }
 
 static void calls_give_the_bits_of_device_memory(void) {
-    Matrix matrix = random_matrix(Q8, SIDE, SIDE, 0);
-    upload(&matrix);
+    Matrix matrix = resident_matrix(Q8, SIDE, SIDE, 0);
     Mapped mapped = map_floats(0, FLOATS);
     fill_random(mapped.host, FLOATS);
     Placed resident = place_input(0, mapped.host, FLOATS);

@@ -31,6 +31,9 @@ void check_in_child(const char *name, void (*body)(void));
 extern const Call UPKEEP[];
 extern const int UPKEEP_COUNT;
 
+/* Each of CALLS once, and each must succeed. */
+void make_every_call(Scene *scene);
+
 void unusable_drivers(void);
 void closed_stderr(void);
 void loading_and_unloading(void);

@@ -73,3 +73,10 @@ void check_in_child(const char *name, void (*body)(void)) {
     CHECK(child > 0 && waitpid(child, &status, 0) == child);
     CHECK_THAT(status == 0, "the child ended with status %#x", status);
 }
+
+void make_every_call(Scene *scene) {
+    for (const Call *call = CALLS; call < CALLS + CALL_COUNT; call++) {
+        describe_call("%s", call->name);
+        CHECK_OK(call->make(scene));
+    }
+}

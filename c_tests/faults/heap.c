@@ -60,10 +60,7 @@ static void check_full_device(bool has_heap) {
     CHECK(count > 0 && free_memory() < (has_heap ? EXTENT_BYTES : footprint));
 
     int crumb_count = take_the_rest(crumbs);
-    for (const Call *call = CALLS; call < CALLS + CALL_COUNT; call++) {
-        describe_call("%s", call->name);
-        CHECK_OK(call->make(&scene));
-    }
+    make_every_call(&scene);
     describe_call("the retry after one free");
     coli_cuda_tensor_free(tensors[count / 2]);
     tensors[count / 2] = NULL;

@@ -25,13 +25,6 @@ static void start(void) {
     open_gpus_with(&scene);
 }
 
-static void make_every_call(void) {
-    for (const Call *call = CALLS; call < CALLS + CALL_COUNT; call++) {
-        describe_call("%s", call->name);
-        CHECK_OK(call->make(&scene));
-    }
-}
-
 static void log_to_closed_stderr(void) {
     close(STDERR_FILENO);
     set_option("COLI_CUDA_LOG", "refusals");
@@ -40,7 +33,7 @@ static void log_to_closed_stderr(void) {
     CHECK_REFUSED(coli_cuda_pipe_sync(STAND_IN_GPUS), "not in the list");
     driver->fault = (Fault){.countdown = 1, .status = UNHEARD_OF};
     CHECK_REFUSED(coli_cuda_pipe_sync(0), "unknown error");
-    make_every_call();
+    make_every_call(&scene);
     close_scene(&scene);
     check_clean_shutdown();
 }
@@ -132,7 +125,7 @@ static void fork_repeatedly(void) {
     }
     stopping = true;
     pthread_join(thread, NULL);
-    make_every_call();
+    make_every_call(&scene);
     close_scene(&scene);
     check_clean_shutdown();
     coli_cuda_set_log_callback(NULL, NULL);
@@ -160,7 +153,7 @@ static void check_driver_untouched(void) {
 static void exit_with_everything_live(void) {
     atexit(check_driver_untouched);
     start();
-    make_every_call();
+    make_every_call(&scene);
     CHECK_OK(coli_cuda_pipe_scratch(0, 0, WIDTH) != NULL);
     CHECK_OK(coli_cuda_host_register(scene.y, WIDTH));
     CHECK_OK(coli_cuda_expert_group_issue(scene.table[GATE], scene.table[UP], scene.table[DOWN],
