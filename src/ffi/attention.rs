@@ -1,4 +1,5 @@
-//! The forms of absorbed attention. They differ in where their arrays live, and in whether they project.
+//! The forms of absorbed attention. They differ in where their arrays live, and in whether they
+//! project.
 
 use std::ffi::{c_int, c_void};
 

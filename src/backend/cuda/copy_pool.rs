@@ -1,4 +1,5 @@
-//! Threads that help with large host copies, and other passes over host memory. One core cannot keep up with the bus.
+//! Threads that help with large host copies, and other passes over host memory. One core cannot
+//! keep up with the bus.
 //!
 //! The caller always copies too and never waits for a helper to wake, so the pool cannot make a
 //! copy slower by more than a piece.

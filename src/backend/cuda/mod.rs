@@ -2,7 +2,8 @@
 //!
 //! - Driver objects: `driver`, `context`, `memory`, `image`.
 //! - What the host knows about the kernels: `kernels`, `params`.
-//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `transfers`, `copy_pool`, `uncached`.
+//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `transfers`, `copy_pool`,
+//!   `uncached`.
 //! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`, `causal_plan`.
 //! - Launches: `engine`, `weights`, `products`, `attention`, `arrays`, `logits`, `layers`,
 //!   `ceilings`.
