@@ -1,5 +1,7 @@
 //! Rotary position embedding, in place on the device. Queued.
 
+use std::cell::Cell;
+
 use crate::backend::Backend;
 use crate::backend::arrays::{ArrayOp, Pairing, Positions, Rope, RopeHeads};
 use crate::device::Device;
@@ -8,6 +10,13 @@ use crate::operand::{DeviceRows, DeviceSpan};
 
 /// The most values in a row.
 pub(crate) const MAX_ROPE_WIDTH: usize = 256;
+
+type Frequencies = [f32; MAX_ROPE_WIDTH / 2];
+
+thread_local! {
+    /// The latest width and theta, with their frequencies. A model's layers ask for the same ones.
+    static LATEST: Cell<Option<((usize, f32), Frequencies)>> = const { Cell::new(None) };
+}
 
 /// The positions of consecutive tokens.
 #[derive(Clone, Copy, Debug)]
@@ -66,16 +75,20 @@ fn check_count(name: &str, count: usize) -> Result<()> {
 }
 
 /// In f32 and on the host, since a last bit here is a visible angle at a late position.
-fn frequencies(width: usize, theta: f32) -> Result<[f32; MAX_ROPE_WIDTH / 2]> {
+fn frequencies(width: usize, theta: f32) -> Result<Frequencies> {
     ensure!(
         (2..=MAX_ROPE_WIDTH).contains(&width) && width.is_multiple_of(2),
         "R must be even, from 2 to {MAX_ROPE_WIDTH}, got {width}"
     );
     ensure!(theta.is_finite() && theta > 0.0, "theta must be finite and positive, got {theta}");
+    if let Some((_, known)) = LATEST.get().filter(|&(key, _)| key == (width, theta)) {
+        return Ok(known);
+    }
     let mut frequencies = [0.0; MAX_ROPE_WIDTH / 2];
     for (pair, frequency) in frequencies[..width / 2].iter_mut().enumerate() {
         *frequency = theta.powf(-2.0 * pair as f32 / width as f32);
     }
+    LATEST.set(Some(((width, theta), frequencies)));
     Ok(frequencies)
 }
 

@@ -132,6 +132,10 @@ impl<'a> Rows<'a> {
         matches!((&self.input, &self.output), (Input::Host(_), Output::Host(_)))
     }
 
+    fn is_resident(&self) -> bool {
+        matches!((&self.input, &self.output), (Input::Device(_), Output::Device(_)))
+    }
+
     /// Puts the chunk's input on the device, using `lane` for whichever side is on the host.
     pub fn stage(
         &self,
@@ -149,14 +153,18 @@ impl<'a> Rows<'a> {
         if let Output::Host(_) = self.output {
             cargo.output_bytes = rows.len() * self.output_row_bytes;
         }
-        let (mut input, mut output) = backend.stage(lane, &cargo)?;
+        Ok(self.place(rows, backend.stage(lane, &cargo)?))
+    }
+
+    /// Where kernels find these rows, given the lane's addresses for whichever side is on the host.
+    fn place(&self, rows: Range<usize>, (mut input, mut output): (Address, Address)) -> Chunk {
         if let Input::Device(span) = self.input {
             input = span.address + rows.start * self.input_row_bytes;
         }
         if let Output::Device(span) = self.output {
             output = span.address + rows.start * self.output_row_bytes;
         }
-        Ok(Chunk { rows, input, output })
+        Chunk { rows, input, output }
     }
 
     /// Some rows of a chunk that holds them all.
@@ -184,6 +192,9 @@ impl<'a> Rows<'a> {
         self.check_input("the input", &self.input, backend)?;
         let result = match times {
             Some(times) => self.run_timed(backend, chunking, times, &mut work),
+            None if self.is_resident() => self
+                .chunks(chunking)
+                .try_for_each(|rows| work(backend, &self.place(rows, Default::default()))),
             None => self.run_overlapped(backend, chunking, &mut work),
         };
         drain_on_error(backend, result)

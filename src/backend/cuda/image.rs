@@ -1,6 +1,5 @@
 //! The embedded image of the kernels: loading it on a GPU, and launching from it.
 
-use std::collections::HashMap;
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -9,6 +8,7 @@ use cudarc::driver::sys::{
     CUfunction, CUfunction_attribute, CUlaunchAttribute, CUlaunchAttributeID, CUlaunchConfig,
     CUmodule,
 };
+use rustc_hash::FxHashMap;
 
 use super::context::{Context, Handle, Stream};
 use super::driver::{NOT_FOUND, call};
@@ -32,7 +32,7 @@ const DEPENDENT_LAUNCH_ARCH: i32 = 90;
 pub(super) struct Kernels {
     context: Arc<Context>,
     module: Handle<CUmodule>,
-    functions: HashMap<Kernel, Handle<CUfunction>>,
+    functions: FxHashMap<Kernel, Handle<CUfunction>>,
     dependent_launch: bool,
 }
 
@@ -65,7 +65,7 @@ impl Kernels {
         let mut kernels = Self {
             context: context.clone(),
             module: Handle(module),
-            functions: HashMap::new(),
+            functions: FxHashMap::default(),
             dependent_launch: false,
         };
         for kernel in Kernel::all() {

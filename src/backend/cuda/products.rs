@@ -40,9 +40,9 @@ fn precision_of(request: &Products, pass: &Pass) -> Precision {
     }
 }
 
-/// `entries`, continued to the length of a parameter block's array.
-pub(super) fn padded<T: Copy, const N: usize>(entries: &[T]) -> [T; N] {
-    let mut array = [entries[0]; N];
+/// `entries`, continued with zeros to the length of a parameter block's array.
+pub(super) fn padded<T: Copy + Default, const N: usize>(entries: &[T]) -> [T; N] {
+    let mut array = [T::default(); N];
     array[..entries.len()].copy_from_slice(entries);
     array
 }

@@ -94,7 +94,7 @@ pub struct PrepareParams {
 
 /// One matrix times the slots from token group `first_group` on.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct ProductJob {
     pub weights: *const u8,
     /// Token blocks in all earlier jobs.
