@@ -6,19 +6,30 @@ use std::sync::Arc;
 use super::ColiCudaTensor;
 use super::args::{Place, count_up_to, map_rows, positive, slice};
 use super::guard::compute;
-use super::handles::TENSORS;
+use super::handles::{TENSORS, View};
 use crate::error::{Error, Result};
 use crate::operand::{Input, Output};
 use crate::ops::experts::{Expert, MAX_GROUP};
 use crate::ops::moe::{MAX_EXPERTS, Routing};
 use crate::tensor::Tensor;
 
+type Tensors<'a> = View<'a, ColiCudaTensor, Tensor>;
+
+/// `collect`, which for results would grow its vector step by step.
+fn try_collect<T>(items: impl ExactSizeIterator<Item = Result<T>>) -> Result<Vec<T>> {
+    let mut all = Vec::with_capacity(items.len());
+    for item in items {
+        all.push(item?);
+    }
+    Ok(all)
+}
+
 /// The gate, up and down tensors of an expert, kept alive for a call.
 struct Held([Arc<Tensor>; 3]);
 
 impl Held {
-    fn new([gate, up, down]: [*mut ColiCudaTensor; 3]) -> Result<Self> {
-        Ok(Self([TENSORS.get("gate", gate)?, TENSORS.get("up", up)?, TENSORS.get("down", down)?]))
+    fn new(tensors: &Tensors, [gate, up, down]: [*mut ColiCudaTensor; 3]) -> Result<Self> {
+        Ok(Self([tensors.get("gate", gate)?, tensors.get("up", up)?, tensors.get("down", down)?]))
     }
 
     fn expert(&self) -> Result<Expert<'_>> {
@@ -45,8 +56,8 @@ impl Table<'_> {
         }
     }
 
-    fn hold(&self, index: usize) -> Result<Held> {
-        Held::new(self.0.map(|handles| handles[index]))
+    fn hold(&self, tensors: &Tensors, index: usize) -> Result<Held> {
+        Held::new(tensors, self.0.map(|handles| handles[index]))
             .map_err(|error| Error::invalid(format!("expert {index}: {error}")))
     }
 }
@@ -61,12 +72,16 @@ impl HeldGroup {
         let count = count_up_to("count", count, MAX_GROUP)?;
         // SAFETY: the caller vouches for the lengths.
         let table = unsafe { Table::new(arrays, count) }?;
-        (0..count).map(|index| table.hold(index)).collect::<Result<_>>().map(Self)
+        let tensors = TENSORS.view();
+        try_collect((0..count).map(|index| table.hold(&tensors, index))).map(Self)
     }
 
     /// Pairs each expert with the next of `values`.
-    pub fn with<T>(&self, values: impl Iterator<Item = Result<T>>) -> Result<Vec<(Expert<'_>, T)>> {
-        self.0.iter().zip(values).map(|(held, value)| Ok((held.expert()?, value?))).collect()
+    pub fn with<T>(
+        &self,
+        values: impl ExactSizeIterator<Item = Result<T>>,
+    ) -> Result<Vec<(Expert<'_>, T)>> {
+        try_collect(self.0.iter().zip(values).map(|(held, value)| Ok((held.expert()?, value?))))
     }
 
     /// Pairs each expert with its row count, and gives the shape of all their rows.
@@ -91,7 +106,7 @@ unsafe fn run_single(
     rows: (*const f32, *mut f32),
     S: c_int,
 ) -> Result<()> {
-    let held = Held::new(handles)?;
+    let held = Held::new(&TENSORS.view(), handles)?;
     let (expert, count) = (held.expert()?, positive("S", S)?);
     let widths = (expert.width(), expert.width());
     // SAFETY: the caller vouches for both arrays.
@@ -210,18 +225,18 @@ impl Layer {
         let mut held: Vec<Option<Held>> = std::iter::repeat_with(|| None).take(count).collect();
         for index in ids.iter().map(|&id| id as usize).filter(|&index| index < count) {
             if held[index].is_none() {
-                held[index] = Some(table.hold(index)?);
+                held[index] = Some(table.hold(&TENSORS.view(), index)?);
             }
         }
         // With nothing routed, any live entry serves to give the width of the zero rows.
         if held.iter().all(Option::is_none)
             && let Some((index, entry)) =
-                (0..count).find_map(|index| Some((index, table.hold(index).ok()?)))
+                (0..count).find_map(|index| Some((index, table.hold(&TENSORS.view(), index).ok()?)))
         {
             held[index] = Some(entry);
         }
-        let experts = held.iter().map(|held| held.as_ref().map(Held::expert).transpose());
-        let experts = experts.collect::<Result<Vec<_>>>()?;
+        let experts =
+            try_collect(held.iter().map(|held| held.as_ref().map(Held::expert).transpose()))?;
         let first = experts.iter().flatten().next();
         let width = first
             .ok_or_else(|| Error::invalid("every entry of the table is NULL or stale"))?

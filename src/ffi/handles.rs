@@ -6,7 +6,7 @@
 use std::marker::PhantomData;
 use std::sync::{Arc, LazyLock};
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockReadGuard};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use super::args::null_argument;
@@ -50,9 +50,26 @@ impl<H, T> Registry<H, T> {
     }
 
     pub fn get(&self, name: &str, handle: *const H) -> Result<Arc<T>> {
+        self.view().get(name, handle)
+    }
+
+    /// For several lookups under one lock. Drop it before any other use of the registry.
+    pub fn view(&self) -> View<'_, H, T> {
+        View { slots: self.slots.read(), handle: PhantomData }
+    }
+}
+
+/// A registry that nothing is added to or removed from for the moment.
+pub(super) struct View<'a, H, T> {
+    slots: RwLockReadGuard<'a, SlotMap<DefaultKey, Arc<T>>>,
+    handle: PhantomData<fn(H)>,
+}
+
+impl<H, T> View<'_, H, T> {
+    pub fn get(&self, name: &str, handle: *const H) -> Result<Arc<T>> {
         if handle.is_null() {
             return Err(null_argument(name));
         }
-        self.slots.read().get(key(handle)).cloned().ok_or_else(|| stale(name))
+        self.slots.get(key(handle)).cloned().ok_or_else(|| stale(name))
     }
 }

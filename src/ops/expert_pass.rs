@@ -57,9 +57,21 @@ pub(super) struct ExpertPass<'a> {
     pub pinned: bool,
 }
 
-impl ExpertPass<'_> {
+impl<'a> ExpertPass<'a> {
     /// The most rows in one pass: gate and up each take a row number.
     pub const MAX_ROWS: usize = MAX_REQUEST_ROWS / 2;
+
+    /// With SiLU, on input rows that are in order.
+    pub fn plain(
+        assignments: &'a [Assignment],
+        input: Address,
+        hidden: Address,
+        output: Address,
+        precision: Precision,
+    ) -> Self {
+        let (gather, activation, pinned) = (None, None, false);
+        Self { assignments, input, gather, hidden, output, precision, activation, pinned }
+    }
 
     /// Queues two products: gate and up together, then down. That applies SiLU as it reads, except
     /// to rows that need a step of their own, which leaves its result in place of the gate values.
@@ -149,16 +161,9 @@ impl Group {
                 assignments.push(Assignment { expert, input_row, rows: end - start });
             }
         }
-        let pass = ExpertPass {
-            assignments: &assignments,
-            input: chunk.input,
-            gather: None,
-            hidden: backend.workspace(chunk.rows.len() * self.members[0].0.hidden_row_bytes())?,
-            output: chunk.output,
-            precision: self.precision,
-            activation: self.activation,
-            pinned: self.pinned,
-        };
-        pass.queue(backend)
+        let hidden = backend.workspace(chunk.rows.len() * self.members[0].0.hidden_row_bytes())?;
+        let plain =
+            ExpertPass::plain(&assignments, chunk.input, hidden, chunk.output, self.precision);
+        ExpertPass { activation: self.activation, pinned: self.pinned, ..plain }.queue(backend)
     }
 }

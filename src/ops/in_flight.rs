@@ -1,14 +1,15 @@
 //! Expert groups that are started by one call and finished by another.
 
+use super::expert_pass::{Assignment, ExpertPass};
 use super::experts::{Expert, check_members, checked_group};
 use super::group_stats::count_group;
-use super::moe::{Layer, Routing};
-use super::rows::{Chunk, Rows, drain_on_error};
-use crate::backend::{Address, Backend, Combine, ISSUE_LANE, Mark, Term};
+use super::rows::{Rows, drain_on_error};
+use crate::backend::{Address, Backend, Combine, ISSUE_LANE, Mark, Precision, Term};
 use crate::device::Device;
 use crate::error::{Result, ensure, try_zeroed};
 use crate::operand::{DeviceSpan, Input};
 use crate::runtime::MAX_DEVICES;
+use crate::settings;
 
 /// The most rows in an issued group, which one lane must hold.
 const MAX_ISSUED_ROWS: usize = 1024;
@@ -93,6 +94,27 @@ pub fn expert_group_take<T>(device: &Device, read: impl FnOnce(&[f32]) -> T) -> 
     Ok(read(rows))
 }
 
+/// A routed layer for one token, without the sorting and gathering that several need.
+fn queue_weighted_sum(
+    backend: &mut dyn Backend,
+    members: &[(Expert, f32)],
+    precision: Precision,
+    input: Address,
+    output: Address,
+) -> Result<()> {
+    let assign = |expert: &Expert| Assignment { expert: expert.matrices(), input_row: 0, rows: 1 };
+    let assignments: Vec<_> = members.iter().map(|(expert, _)| assign(expert)).collect();
+    let (count, first) = (members.len(), assignments[0].expert);
+    let hidden_bytes = count * first.hidden_row_bytes();
+    let hidden = backend.workspace(hidden_bytes + count * first.width() * size_of::<f32>())?;
+    let outputs = hidden + hidden_bytes;
+    ExpertPass::plain(&assignments, input, hidden, outputs, precision).queue(backend)?;
+    let terms: Vec<_> =
+        (0..).zip(members).map(|(row, &(_, weight))| Term { row: Some(row), weight }).collect();
+    let width = first.width();
+    backend.combine(&Combine { terms: &terms, terms_per_row: count, width, input: outputs, output })
+}
+
 /// Queues `slot = Σ weight · expert(x)` for one row, added in order. Both arrays are on `home`.
 ///
 /// If the experts are on another device, the two work at the same time, and `slot` must be left
@@ -108,14 +130,7 @@ pub fn resident_issue(
     x.check_shape("x", 1, width)?;
     slot.check_shape("the slot", 1, width)?;
     slot.check_apart_from("x", &x)?;
-    let (table, weights): (Vec<_>, Vec<_>) =
-        members.iter().map(|&(expert, weight)| (Some(expert), weight)).unzip();
-    let ids: Vec<_> = (0..members.len() as i32).collect();
-    let layer = Layer::new(&table, Routing { ids: &ids, weights: &weights, top_k: ids.len() }, 1)?;
-    let device = members[0].0.device();
-    let queue = |backend: &mut dyn Backend, input: Address, output: Address| {
-        layer.queue(backend, device, &Chunk { rows: 0..1, input, output })
-    };
+    let (device, precision) = (members[0].0.device(), settings::precision()?);
 
     let mut at_home = home.in_flight();
     let fork = at_home.fork.take();
@@ -125,7 +140,7 @@ pub fn resident_issue(
             let (mark, turn) = (backend.mark()?, home.turn());
             at_home.fork = Some(Fork { mark, turn, x: (x.address, x.bytes), slot: slot.address });
         }
-        queue(backend, x.address, slot.address)?;
+        queue_weighted_sum(backend, members, precision, x.address, slot.address)?;
     } else {
         let [mut host, mut worker] = home.lock_with(device)?;
         x.check_words("x", &mut *host)?;
@@ -138,7 +153,7 @@ pub fn resident_issue(
         worker.copy_across(input, x.address, x.bytes)?;
         // Later work at home may overwrite `x`, so it waits for the copy, but not for these experts.
         host.follow(worker.mark()?)?;
-        queue(&mut *worker, input, input + x.bytes)?;
+        queue_weighted_sum(&mut *worker, members, precision, input, input + x.bytes)?;
         worker.copy_across(slot.address, input + x.bytes, slot.bytes)?;
     }
     drop(at_home);

@@ -55,7 +55,7 @@ pub fn moe(
 }
 
 /// A table and a routing that are known to fit together.
-pub(super) struct Layer<'a> {
+struct Layer<'a> {
     table: &'a [Option<Expert<'a>>],
     routing: Routing<'a>,
     first: Expert<'a>,
@@ -65,11 +65,7 @@ pub(super) struct Layer<'a> {
 }
 
 impl<'a> Layer<'a> {
-    pub fn new(
-        table: &'a [Option<Expert<'a>>],
-        routing: Routing<'a>,
-        tokens: usize,
-    ) -> Result<Self> {
+    fn new(table: &'a [Option<Expert<'a>>], routing: Routing<'a>, tokens: usize) -> Result<Self> {
         let (count, top_k) = (table.len(), routing.top_k);
         check_up_to("count", count, MAX_EXPERTS)?;
         check_up_to("top_k", top_k, MAX_EXPERTS)?;
@@ -113,7 +109,7 @@ impl<'a> Layer<'a> {
     }
 
     /// Queues the weighted sum of those picks of the chunk whose experts are on `device`.
-    pub fn queue(&self, backend: &mut dyn Backend, device: &Device, chunk: &Chunk) -> Result<()> {
+    fn queue(&self, backend: &mut dyn Backend, device: &Device, chunk: &Chunk) -> Result<()> {
         let top_k = self.routing.top_k;
         let range = chunk.rows.start * top_k..chunk.rows.end * top_k;
         let ids = &self.routing.ids[range.clone()];
@@ -137,17 +133,10 @@ impl<'a> Layer<'a> {
             for run in runs {
                 inputs.add(run[0].1, run.iter().map(|&(pick, _)| (pick / top_k) as u32));
             }
-            let pass = ExpertPass {
-                assignments: &inputs.assignments,
-                input: chunk.input,
-                gather: inputs.gather(),
-                hidden,
-                output: outputs + done * self.output_row_bytes(),
-                precision: self.precision,
-                activation: None,
-                pinned: false,
-            };
-            pass.queue(backend)?;
+            let output = outputs + done * self.output_row_bytes();
+            let plain =
+                ExpertPass::plain(&inputs.assignments, chunk.input, hidden, output, self.precision);
+            ExpertPass { gather: inputs.gather(), ..plain }.queue(backend)?;
             done += inputs.assignments.iter().map(|assignment| assignment.rows).sum::<usize>();
         }
 
