@@ -89,7 +89,7 @@ struct CodeReader {
     // The exponent undoes the top alignment.
     DEVICE float code(uint32_t bytes, int index) const {
         const uint32_t exponent = (127 + 23 - 8 + layout.bits) << 23;
-        const uint32_t offset = __byte_perm(bytes ^ 0x80808080u, exponent, 0x7640 + index);
+        const uint32_t offset = __byte_perm(bytes ^ kByteSigns, exponent, 0x7640 + index);
         return __uint_as_float(offset) - __uint_as_float(exponent | 0x80);
     }
 };

@@ -18,9 +18,14 @@ const _: () = assert!(
         && DELTA_MAX_KEY_WIDTH as usize == MAX_DELTA_WIDTH
 );
 
-/// Gives each row just enough threads to hold it, and returns the log2 of their number too.
+/// Just enough threads to hold so many values.
+pub(super) fn team_threads(values: usize) -> u32 {
+    (values as u32).div_ceil(TEAM_THREAD_COLS).next_power_of_two()
+}
+
+/// Gives each row a team, and returns the log2 of its threads too.
 pub(super) fn team_launch(kernel: Kernel, rows: usize, width: usize) -> (Launch, u32) {
-    let team = (width as u32).div_ceil(TEAM_THREAD_COLS).next_power_of_two().min(TEAM_MAX_THREADS);
+    let team = team_threads(width).min(TEAM_MAX_THREADS);
     let threads = team.max(FLAT_THREADS);
     (Launch { threads, ..kernel.on(rows.div_ceil((threads / team) as usize)) }, team.ilog2())
 }

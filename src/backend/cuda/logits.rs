@@ -1,6 +1,6 @@
 //! Launches softmax, top-k and confidence.
 
-use super::arrays::team_launch;
+use super::arrays::{team_launch, team_threads};
 use super::engine::{Engine, SCRATCH_BYTES};
 use super::kernels::{Kernel, Launch, WARP_THREADS};
 use super::params::*;
@@ -23,8 +23,7 @@ const _: () = assert!(2 * MAX_PICKS <= TOP_K_PIECE_KEYS, "each launch must drop 
 
 /// One block, of at least a warp, for each piece that `limit` threads hold.
 fn block_launch(kernel: Kernel, blocks: usize, values: usize, limit: u32) -> (Launch, u32) {
-    let threads = (values as u32).div_ceil(TEAM_THREAD_COLS).next_power_of_two();
-    let threads = threads.clamp(WARP_THREADS, limit);
+    let threads = team_threads(values).clamp(WARP_THREADS, limit);
     (Launch { threads, ..kernel.on(blocks) }, threads.ilog2())
 }
 
