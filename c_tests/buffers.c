@@ -65,13 +65,18 @@ static void output_over_input(void) {
 }
 
 static void copies_of_any_size(void) {
-    static const size_t SIZES[] = {1, 3, 4097, (1 << 20) + 1, (40 << 20) + 5};
-    for (int s = 0; s < COUNT_OF(SIZES); s++) {
-        size_t bytes = SIZES[s];
+    static const size_t SIZES[] = {
+        1, 3, 4096, 4097, 96 << 10, (200 << 10) + 4, (1 << 20) + 1, (40 << 20) + 5};
+    for (int s = 0; s < 2 * COUNT_OF(SIZES); s++) {
+        size_t bytes = SIZES[s / 2];
         describe_case("%zu bytes", bytes);
         char *sent = allocate(bytes, 1);
         char *reused = allocate(bytes, 1);
         fill_random_bytes(sent, bytes);
+        if (s % 2 == 1) {
+            /* Bits with which the library marks an output as not yet written. */
+            memset(sent + bytes / 2, 0xff, bytes / 8);
+        }
         memcpy(reused, sent, bytes);
         void *resident = coli_cuda_pipe_alloc(0, bytes);
         check_tensor_stats(0, 0, 0);
@@ -178,13 +183,40 @@ static void queued_work_outlives_its_tensor(void) {
     free(got);
 }
 
+/* Several megabytes of short uploads between waits, each read by a queued call before the next. */
+static void short_uploads_stay_apart(void) {
+    enum { WIDTH = 2048 + 1, WAITS = 3 };
+    const int uploads = quick_run() ? 20 : 400;
+    float row[WIDTH];
+    float expected[WIDTH] = {0};
+    Placed input = place_output(0, WIDTH);
+    Placed sum = place_input(0, expected, WIDTH);
+    for (int wait = 0; wait < WAITS; wait++) {
+        for (int upload = 0; upload < uploads; upload++) {
+            fill_random(row, WIDTH);
+            CHECK_OK(coli_cuda_pipe_upload(0, input.pointer, row, sizeof row));
+            CHECK_OK(coli_cuda_pipe_add(0, sum.pointer, input.pointer, WIDTH));
+            for (int i = 0; i < WIDTH; i++) {
+                expected[i] += row[i];
+            }
+        }
+        if (wait == 1) {
+            CHECK_OK(coli_cuda_pipe_sync(0));
+        } else {
+            CHECK_OK(coli_cuda_pipe_download(0, sum.pointer, row, sizeof row));
+            CHECK(memcmp(row, expected, sizeof row) == 0);
+        }
+    }
+    release(input);
+    release(sum);
+}
+
 int main(void) {
-    static const Section SECTIONS[] = {SECTION(misaligned_weights),
-                                       SECTION(output_over_input),
-                                       SECTION(copies_of_any_size),
-                                       SECTION(queued_calls_keep_their_order),
-                                       SECTION(queued_work_outlives_its_tensor),
-                                       SECTION(misaligned_rows)};
+    static const Section SECTIONS[] = {
+        SECTION(misaligned_weights),       SECTION(output_over_input),
+        SECTION(copies_of_any_size),       SECTION(queued_calls_keep_their_order),
+        SECTION(short_uploads_stay_apart), SECTION(queued_work_outlives_its_tensor),
+        SECTION(misaligned_rows)};
     start_session(1);
     return run_sections(SECTIONS, COUNT_OF(SECTIONS));
 }

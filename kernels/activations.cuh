@@ -17,7 +17,8 @@
 // hold the high halves of the first two, those of the last two, and then the low halves likewise.
 //
 // A block takes one row and holds it in registers between finding the peak and rounding, because
-// the row may lie in host memory, where a second read would cross the bus again.
+// the row may lie in host memory, where a second read would cross the bus again. Device memory
+// would idle during that read, so further blocks ask L2 for the first weights.
 #pragma once
 
 #include "split_half.cuh"
@@ -160,9 +161,23 @@ class PlaneWriter {
     float factor_;
 };
 
+// `block` counts from the first that has no row.
+DEVICE void make_head_start(const HeadStart& start, uint32_t block) {
+    const CachePolicy policy(false);
+    const uint32_t requests = start.matrices * start.pieces;
+    const uint32_t warps = HEAD_START_BLOCKS * (blockDim.x / kLanes);
+    for (uint32_t i = warp_id() * HEAD_START_BLOCKS + block; i < requests; i += warps) {
+        const uint32_t offset = i % start.pieces * HEAD_START_PIECE_BYTES;
+        prefetch_to_l2(start.weights[i / start.pieces] + offset, HEAD_START_PIECE_BYTES, policy);
+    }
+}
+
 DEVICE void prepare_row(const PrepareParams& p) {
     constexpr int kQuads = PREPARE_THREAD_COLS / 4;
     let_next_kernel_start();
+    if (blockIdx.x >= p.rows) {
+        return make_head_start(p.head_start, blockIdx.x - p.rows);
+    }
     const PrepareRun& run = entry_of_block(p.runs, p.run_count, blockIdx.x);
     const uint32_t index = blockIdx.x - run.first_block;
     const uint32_t slot = run.first_group * GROUP_TOKENS + index;

@@ -46,6 +46,7 @@ void faults_in_small_calls(void);
 void faults_in_large_calls(void);
 void faults_without_virtual_memory(void);
 
+void whole_parameters_only(void);
 void warm_calls(void);
 void scratch_on_a_full_device(void);
 void full_heap(void);

@@ -43,6 +43,7 @@ int main(void) {
         SECTION(faults_in_small_calls),
         SECTION(faults_in_large_calls),
         SECTION(faults_without_virtual_memory),
+        SECTION(whole_parameters_only),
         SECTION(warm_calls),
         SECTION(scratch_on_a_full_device),
         SECTION(full_heap),

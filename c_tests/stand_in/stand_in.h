@@ -20,6 +20,7 @@ typedef enum {
     NOT_FOUND = 500,
     NOT_READY = 600,
     ILLEGAL_ADDRESS = 700,
+    LAUNCH_OUT_OF_RESOURCES = 701,
     NOT_SUPPORTED = 801,
     UNHEARD_OF = 31337,
 } Status;
@@ -67,6 +68,8 @@ typedef struct {
     /* Unless this is SUCCESS, the named function always fails with it, or every function does. */
     Status broken_status;
     const char *broken_function;
+    /* Unless this is SUCCESS, a launch with a parameter buffer fails with it. */
+    Status buffer_status;
     /* Of each GPU. */
     size_t total_bytes;
 

@@ -137,8 +137,11 @@ typedef struct {
 EXPORT Status cuLaunchKernelEx(const Launch *launch, Key function, void **arguments, void **extra) {
     enum { MAX_THREADS = 1024 };
     BEGIN(DRIVES_WORK);
-    REQUIRE(own(MODULE, function) && arguments && !extra);
+    REQUIRE(own(MODULE, function) && !arguments != !extra);
     REQUIRE(launch->grid[0] > 0 && launch->block[0] > 0 && launch->block[0] <= MAX_THREADS);
+    if (extra && stand_in.buffer_status != SUCCESS) {
+        return stand_in.buffer_status;
+    }
     return queue_work(launch->stream);
 }
 

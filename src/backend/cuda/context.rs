@@ -97,6 +97,10 @@ impl Context {
         })
     }
 
+    pub fn l2_bytes(&self) -> Result<usize> {
+        Ok(self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize)
+    }
+
     pub fn mem_info(&self) -> Result<MemInfo> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the outputs are live locals.

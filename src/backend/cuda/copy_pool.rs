@@ -9,13 +9,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Once, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, RwLock};
 
 use super::uncached::copy_past_cache;
 
-const PIECE_BYTES: usize = 32 << 10;
+const MIN_PIECE_BYTES: usize = 16 << 10;
+const PAGE_BYTES: usize = 4096;
 /// Below this, handing out pieces costs about as much as it saves.
-const MIN_SHARED_BYTES: usize = 128 << 10;
+const MIN_SHARED_BYTES: usize = 96 << 10;
 /// How long a helper looks for more work before it sleeps. Waking takes as long as a whole copy of
 /// a few megabytes, and this spans a layer of a decode step even on a slow host.
 const LINGER: Duration = Duration::from_millis(1);
@@ -23,7 +24,7 @@ const LINGER: Duration = Duration::from_millis(1);
 const PATIENCE: Duration = Duration::from_micros(20);
 const MAX_DEFAULT_THREADS: usize = 7;
 /// Fewer pieces of other work than this are not worth waking a helper for.
-const MIN_SHARED_PIECES: usize = MIN_SHARED_BYTES / PIECE_BYTES;
+const MIN_SHARED_PIECES: usize = 4;
 
 type Work<'a> = dyn Fn(usize) + Sync + 'a;
 
@@ -57,42 +58,49 @@ impl Job {
 
 #[derive(Default)]
 struct Board {
-    latest: Mutex<Option<Arc<Job>>>,
-    /// Changes, under the lock of `latest`, with each job and on closing.
+    /// Helpers see a job at the same moment, and must not queue up to read it.
+    latest: RwLock<Option<Arc<Job>>>,
+    /// Changes with each job and on closing.
     serial: AtomicUsize,
+    /// Held by a helper from its last look at `serial` until it sleeps.
+    dozing: Mutex<()>,
     posted: Condvar,
     closed: AtomicBool,
 }
 
 impl Board {
     fn post(&self, job: Option<Arc<Job>>) {
-        let mut latest = self.latest.lock();
-        *latest = job;
+        let _previous = std::mem::replace(&mut *self.latest.write(), job);
         self.serial.fetch_add(1, Ordering::Release);
-        drop(latest);
+        drop(self.dozing.lock());
         self.posted.notify_one();
     }
 
     fn help(&self) {
         let mut seen = 0;
         while !self.closed.load(Ordering::Acquire) {
-            let idle_since = Instant::now();
-            while self.serial.load(Ordering::Acquire) == seen && idle_since.elapsed() < LINGER {
-                // Engines run a thread on every core. Spinning here would hold one of those up,
-                // and with it the whole parallel region.
-                std::thread::yield_now();
-            }
-            let mut latest = self.latest.lock();
-            self.posted.wait_while(&mut latest, |_| self.serial.load(Ordering::Acquire) == seen);
+            self.await_post(seen);
             seen = self.serial.load(Ordering::Acquire);
-            let job = latest.clone();
-            drop(latest);
+            let job = self.latest.read().clone();
             // Each helper wakes two more, so the caller pays for one wake-up only.
             self.posted.notify_one();
             self.posted.notify_one();
             if let Some(job) = job {
                 job.work();
             }
+        }
+    }
+
+    fn await_post(&self, seen: usize) {
+        let is_idle = || self.serial.load(Ordering::Acquire) == seen;
+        let idle_since = Instant::now();
+        while is_idle() {
+            if idle_since.elapsed() > LINGER {
+                return self.posted.wait_while(&mut self.dozing.lock(), |()| is_idle());
+            }
+            // Engines run a thread on every core. Spinning here would hold one of those up, and
+            // with it the whole parallel region.
+            std::thread::yield_now();
         }
     }
 }
@@ -104,6 +112,8 @@ pub(super) struct CopyPool {
 }
 
 impl CopyPool {
+    pub const MAX_PIECE_BYTES: usize = 32 << 10;
+
     /// The pool that all devices share. `None` takes up to half of the cores, the caller's included.
     pub fn shared(threads: Option<usize>) -> Arc<Self> {
         static CURRENT: Mutex<Weak<CopyPool>> = Mutex::new(Weak::new());
@@ -129,17 +139,31 @@ impl CopyPool {
 
     /// Copies past the cache, with helpers if it is worth it.
     pub fn copy(&self, target: &mut [u8], source: &[u8]) {
-        if self.threads == 0 || source.len() < MIN_SHARED_BYTES {
-            return copy_past_cache(target, source);
-        }
         assert_eq!(target.len(), source.len());
-        let start = target.as_mut_ptr() as usize;
-        self.share(source.len().div_ceil(PIECE_BYTES), &|piece| {
-            let offset = piece * PIECE_BYTES;
-            let source = &source[offset..source.len().min(offset + PIECE_BYTES)];
+        self.each_piece(target, |offset, piece| {
+            copy_past_cache(piece, &source[offset..offset + piece.len()]);
+        });
+    }
+
+    /// The pieces in which threads share this many bytes. `None` if the caller does better alone.
+    pub fn piece_bytes(&self, bytes: usize) -> Option<usize> {
+        (self.threads > 0 && bytes >= MIN_SHARED_BYTES).then(|| {
+            let even = bytes.div_ceil(self.threads + 1).next_multiple_of(PAGE_BYTES);
+            even.clamp(MIN_PIECE_BYTES, Self::MAX_PIECE_BYTES)
+        })
+    }
+
+    /// Calls `work`, which must not panic, with the offset and the bytes of each piece of `target`.
+    pub fn each_piece(&self, target: &mut [u8], work: impl Fn(usize, &mut [u8]) + Sync) {
+        let Some(piece_bytes) = self.piece_bytes(target.len()) else {
+            return work(0, target);
+        };
+        let (start, bytes) = (target.as_mut_ptr() as usize, target.len());
+        self.share(bytes.div_ceil(piece_bytes), &|piece| {
+            let offset = piece * piece_bytes;
+            let length = piece_bytes.min(bytes - offset);
             // SAFETY: the piece is within `target`, which is still borrowed, and is ours alone.
-            let target = unsafe { from_raw_parts_mut((start + offset) as *mut u8, source.len()) };
-            copy_past_cache(target, source);
+            work(offset, unsafe { from_raw_parts_mut((start + offset) as *mut u8, length) });
         });
     }
 
@@ -199,9 +223,7 @@ mod tests {
             for seed in 1..4 {
                 let pool = &pool;
                 scope.spawn(move || {
-                    for bytes in
-                        [0, 1, MIN_SHARED_BYTES, MIN_SHARED_BYTES + 1, 50 * PIECE_BYTES - 7]
-                    {
+                    for bytes in [0, 1, MIN_SHARED_BYTES, MIN_SHARED_BYTES + 1, (1600 << 10) - 7] {
                         let source: Vec<u8> =
                             (0..bytes).map(|i| (i * seed % 251) as u8 + 1).collect();
                         let mut target = vec![0; bytes];

@@ -14,6 +14,7 @@ use super::params::DeviceTables;
 use super::product_plan::MAX_ARRIVALS;
 use super::ring::Ring;
 use super::staging::Staging;
+use super::transfers::Tray;
 use crate::backend::{DeviceInfo, INTERIM_BYTES, WORKSPACE_BYTES};
 use crate::error::Result;
 use crate::settings::Config;
@@ -28,6 +29,7 @@ pub(super) struct Engine {
     /// The one stream on which all kernels run.
     pub main: Ring,
     pub staging: Staging,
+    pub tray: Tray,
     pub pool: Arc<CopyPool>,
     pub scratch: DeviceMemory,
     pub workspace: DeviceMemory,
@@ -50,6 +52,7 @@ impl Engine {
             kernels,
             main: Ring::new(Stream::ordered(context)?, pool.clone())?,
             staging: Staging::new(context, pool.clone())?,
+            tray: Tray::new(context)?,
             pool,
             scratch: DeviceMemory::new(context, SCRATCH_BYTES)?,
             workspace: DeviceMemory::new(context, WORKSPACE_BYTES)?,
@@ -64,6 +67,11 @@ impl Engine {
     }
 
     pub fn launch<P>(&self, launch: Launch, params: &P) -> Result<()> {
-        self.kernels.launch(&self.main.stream, launch, params)
+        self.launch_partial(launch, params, size_of::<P>())
+    }
+
+    /// For a block that ends in a long array, of which the kernel reads only up to byte `used`.
+    pub fn launch_partial<P>(&self, launch: Launch, params: &P, used: usize) -> Result<()> {
+        self.kernels.launch(&self.main.stream, launch, params, used)
     }
 }

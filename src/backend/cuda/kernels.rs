@@ -191,6 +191,8 @@ pub(super) struct Abilities {
     /// Whether int4 activations use 4-bit tensor cores.
     pub s4: bool,
     pub multiprocessors: usize,
+    /// How much of L2 may hold weights that were asked for ahead of their kernel.
+    pub head_start_bytes: usize,
     /// Whether every value of the E8 grid, with either sign, fits a byte.
     pub signed_grid: bool,
     /// Whether the FP8 table is E4M3, which kernels convert without looking it up.
@@ -202,6 +204,14 @@ impl Abilities {
     /// Those of an H100 with the usual tables.
     pub fn of_tier(tier: Tier) -> Self {
         let tiled_mma = tier >= Tier::Mma;
-        Self { tier, tiled_mma, s4: false, multiprocessors: 132, signed_grid: true, e4m3: true }
+        Self {
+            tier,
+            tiled_mma,
+            s4: false,
+            multiprocessors: 132,
+            head_start_bytes: 25 << 20,
+            signed_grid: true,
+            e4m3: true,
+        }
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! - Driver objects: `driver`, `context`, `memory`, `image`.
 //! - What the host knows about the kernels: `kernels`, `params`.
-//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `transfers`, `copy_pool`,
-//!   `uncached`.
+//! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `landing`, `transfers`,
+//!   `copy_pool`, `uncached`.
 //! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`, `causal_plan`.
 //! - Launches: `engine`, `weights`, `products`, `attention`, `arrays`, `logits`, `layers`,
 //!   `ceilings`.
@@ -21,6 +21,7 @@ mod free_list;
 mod heap;
 mod image;
 mod kernels;
+mod landing;
 mod layers;
 mod layout;
 mod logits;
@@ -237,7 +238,11 @@ impl Backend for CudaBackend {
 
     fn sync(&mut self) -> Result<()> {
         let _entered = self.context.enter()?;
-        self.context.sync()
+        self.context.sync()?;
+        if let Some(engine) = &mut self.engine {
+            engine.tray.clear();
+        }
+        Ok(())
     }
 
     fn stage(&mut self, lane: usize, cargo: &Cargo) -> Result<(Address, Address)> {

@@ -35,6 +35,8 @@ pub(super) struct Pass {
     pub rows: usize,
     pub groups: usize,
     pub products: Vec<Product>,
+    /// The jobs in all products.
+    jobs: usize,
 }
 
 /// One product launch: the jobs of a pass that share a format.
@@ -97,14 +99,19 @@ fn looping_blocks(work: usize, multiprocessors: usize) -> usize {
 pub(super) fn plan(request: &Products, abilities: &Abilities) -> Vec<Pass> {
     let Products { jobs, precision, pinned, .. } = *request;
     let most_tokens = jobs.iter().map(|job| job.rows).max().unwrap_or(0);
-    let (passes, sources) = Default::default();
-    let mut planner = Planner { precision, pinned, abilities, most_tokens, passes, sources };
-    let mut chosen: Vec<_> = (jobs.iter().map(|job| (job, Layout::of(job.weights.spec))))
-        .map(|(job, layout)| (planner.choose(job, &layout), job, layout))
+    let capacity = jobs.len().min(MAX_JOBS);
+    let (passes, sources) = (Vec::new(), Vec::with_capacity(capacity));
+    let mut planner =
+        Planner { precision, pinned, abilities, most_tokens, capacity, passes, sources };
+    // The experts of a group usually share a format, so neighbours share the work of choosing.
+    let kind = |job: &Job| (job.weights.spec, job.rows <= MAX_DENSE_FEW_TOKENS);
+    let mut chosen: Vec<_> = (jobs.chunk_by(|a, b| kind(a) == kind(b)))
+        .map(|alike| (alike, Layout::of(alike[0].weights.spec)))
+        .map(|(alike, layout)| (planner.choose(&alike[0], &layout), alike, layout))
         .collect();
     chosen.sort_by_key(|&((order, _), ..)| order as u32);
-    for (choice, job, layout) in chosen {
-        planner.add(job, layout, choice);
+    for (choice, alike, layout) in chosen {
+        planner.add(alike, layout, choice);
     }
     planner.passes
 }
@@ -114,6 +121,8 @@ struct Planner<'a> {
     pinned: bool,
     abilities: &'a Abilities,
     most_tokens: usize,
+    /// The jobs that each list starts with room for.
+    capacity: usize,
     passes: Vec<Pass>,
     /// The first input row and the length of each run of the last pass.
     sources: Vec<(usize, usize)>,
@@ -151,38 +160,38 @@ impl Planner<'_> {
         }
     }
 
-    fn add(&mut self, job: &Job, layout: Layout, (order, kernel): (Order, Kernel)) {
+    fn add(&mut self, jobs: &[Job], layout: Layout, (order, kernel): (Order, Kernel)) {
         let max_groups = (ACTIVATION_BYTES / group_bytes(order, &layout)).max(1);
         let piece_tokens = MAX_JOB_TOKENS.min(max_groups * GROUP_TOKENS as usize);
-        for start in (0..job.rows).step_by(piece_tokens) {
-            let tokens = piece_tokens.min(job.rows - start);
-            let first_group = self.prepare(order, (job.input_row + start, tokens), max_groups);
-            let products = &mut self.passes.last_mut().expect("`prepare` opens a pass").products;
-            let known =
-                products.iter().position(|known| (known.kernel, known.layout) == (kernel, layout));
-            let index = known.unwrap_or_else(|| {
-                products.push(Product { kernel, layout, jobs: Vec::new(), token_blocks: 0 });
-                products.len() - 1
-            });
-            let product = &mut products[index];
-            product.jobs.push(ProductJob {
-                weights: job.weights.address.as_ptr(),
-                first_block: product.token_blocks as u16,
-                first_group,
-                output_row: (job.output_row + start) as u16,
-                tokens: tokens as u16,
-            });
-            product.token_blocks += tokens.div_ceil(block_shape(kernel, &layout).1);
+        let block_tokens = block_shape(kernel, &layout).1;
+        let mut index = None;
+        for job in jobs {
+            for start in (0..job.rows).step_by(piece_tokens) {
+                let tokens = piece_tokens.min(job.rows - start);
+                let first_group = self.prepare(order, (job.input_row + start, tokens), max_groups);
+                let pass = self.passes.last_mut().expect("`prepare` opens a pass");
+                let known = index.filter(|_| pass.jobs > 0);
+                let found =
+                    known.unwrap_or_else(|| pass.product_for(kernel, layout, self.capacity));
+                index = Some(found);
+                pass.jobs += 1;
+                let product = &mut pass.products[found];
+                product.jobs.push(ProductJob {
+                    weights: job.weights.address.as_ptr(),
+                    first_block: product.token_blocks as u16,
+                    first_group,
+                    output_row: (job.output_row + start) as u16,
+                    tokens: tokens as u16,
+                });
+                product.token_blocks += tokens.div_ceil(block_tokens);
+            }
         }
     }
 
     /// Makes room for one more job in the last pass, and returns the token group of its rows.
     fn prepare(&mut self, order: Order, source: (usize, usize), max_groups: usize) -> u16 {
         let groups = source.1.div_ceil(GROUP_TOKENS as usize);
-        let has_room = |pass: &&mut Pass| {
-            let jobs: usize = pass.products.iter().map(|product| product.jobs.len()).sum();
-            pass.order == order && jobs < MAX_JOBS
-        };
+        let has_room = |pass: &&mut Pass| pass.order == order && pass.jobs < MAX_JOBS;
         if let Some(pass) = self.passes.last_mut().filter(has_room) {
             if let Some(index) = self.sources.iter().rposition(|&known| known == source) {
                 return pass.runs[index].first_group;
@@ -202,10 +211,11 @@ impl Planner<'_> {
         }
         self.passes.push(Pass {
             order,
-            runs: Vec::new(),
+            runs: Vec::with_capacity(self.capacity),
             rows: 0,
             groups: 0,
             products: Vec::new(),
+            jobs: 0,
         });
         self.sources.clear();
         self.prepare(order, source, max_groups)
@@ -213,11 +223,22 @@ impl Planner<'_> {
 }
 
 impl Pass {
+    /// The index of the product that takes such jobs. A new one has room for `capacity`.
+    fn product_for(&mut self, kernel: Kernel, layout: Layout, capacity: usize) -> usize {
+        let fits = |known: &Product| (known.kernel, known.layout) == (kernel, layout);
+        self.products.iter().position(fits).unwrap_or_else(|| {
+            let jobs = Vec::with_capacity(capacity);
+            self.products.push(Product { kernel, layout, jobs, token_blocks: 0 });
+            self.products.len() - 1
+        })
+    }
+
     /// One block per row, of just enough threads to hold it.
-    pub fn prepare_launch(&self, layout: &Layout) -> Launch {
-        let threads = (layout.stages() * STAGE_COLS).div_ceil(PREPARE_THREAD_COLS);
+    pub fn prepare_launch(&self, head_start: &HeadStart) -> Launch {
+        let further = if head_start.pieces > 0 { HEAD_START_BLOCKS as usize } else { 0 };
+        let threads = (self.products[0].layout.stages() * STAGE_COLS).div_ceil(PREPARE_THREAD_COLS);
         let threads = threads.next_multiple_of(WARP_THREADS).min(PREPARE_MAX_THREADS);
-        Launch { threads, ..Kernel::Prepare.on(self.rows) }
+        Launch { threads, ..Kernel::Prepare.on(self.rows + further) }
     }
 }
 
@@ -225,6 +246,21 @@ impl Product {
     /// Whether no two blocks read the same weights.
     pub fn reads_once(&self) -> bool {
         self.token_blocks == self.jobs.len()
+    }
+
+    /// Equal shares of the first matrices, which take at most `cache_bytes` together.
+    pub fn head_start(&self, cache_bytes: usize) -> HeadStart {
+        let mut start = HeadStart::default();
+        if cache_bytes > 0 {
+            let matrices = self.jobs.len().min(HEAD_START_MATRICES);
+            let bytes = (cache_bytes / matrices).min(self.layout.scales_offset as usize);
+            (start.matrices, start.pieces) =
+                (matrices as u32, bytes as u32 / HEAD_START_PIECE_BYTES);
+            for (weights, job) in start.weights.iter_mut().zip(&self.jobs) {
+                *weights = job.weights;
+            }
+        }
+        start
     }
 
     pub fn grid(&self, abilities: &Abilities) -> Grid {
@@ -328,6 +364,20 @@ mod tests {
             passes(&jobs[..1], Tier::Wgmma)[0].products[0].grid(&abilities).splits
         });
         assert_eq!(splits, [4, 1]);
+    }
+
+    #[test]
+    fn a_head_start_stays_within_the_cache_and_the_weights() {
+        let fetched = |experts, cols, rows, cache_bytes| {
+            let passes = passes(&pairs(&vec![(Q4, 1); experts], cols, rows), Tier::Wgmma);
+            let start = passes[0].products[0].head_start(cache_bytes);
+            let further = passes[0].prepare_launch(&start).blocks - passes[0].rows;
+            (start.matrices, start.pieces * HEAD_START_PIECE_BYTES, further as u32)
+        };
+        assert_eq!(fetched(64, 6144, 2048, 16 << 20), (16, 1 << 20, HEAD_START_BLOCKS));
+        assert_eq!(fetched(1, 1024, 64, 16 << 20), (2, 1024 * 64 / 2, HEAD_START_BLOCKS));
+        assert_eq!(fetched(1, 64, 16, 16 << 20), (2, 0, 0));
+        assert_eq!(fetched(8, 6144, 2048, 0), (0, 0, 0));
     }
 
     proptest! {

@@ -1,5 +1,7 @@
 //! Launches products and weighted sums.
 
+use std::mem::offset_of;
+
 use super::engine::{Engine, SCRATCH_BYTES};
 use super::kernels::Kernel;
 use super::params::*;
@@ -70,6 +72,8 @@ impl Engine {
         let layout = pass.products[0].layout;
         let gather =
             request.gather.map(|rows| self.main.table(bytemuck::cast_slice(rows))).transpose()?;
+        let on_host = self.staging.is_direct_input(request.input);
+        let cache_bytes = if on_host { self.abilities.head_start_bytes } else { 0 };
         let params = PrepareParams {
             input: request.input.as_ptr(),
             gate: request.gate.unwrap_or_default().as_ptr(),
@@ -81,10 +85,13 @@ impl Engine {
             order: pass.order,
             peak_code: precision_of(request, pass).peak_code() as f32,
             code_shift: top_limb(precision_of(request, pass)).0,
+            rows: pass.rows as u32,
+            head_start: pass.products[0].head_start(cache_bytes),
             run_count: pass.runs.len() as u32,
             runs: padded(&pass.runs),
         };
-        self.launch(pass.prepare_launch(&layout), &params)
+        let used = offset_of!(PrepareParams, runs) + size_of_val(&*pass.runs);
+        self.launch_partial(pass.prepare_launch(&params.head_start), &params, used)
     }
 
     fn multiply(
@@ -121,7 +128,8 @@ impl Engine {
             job_count: product.jobs.len() as u32,
             jobs: padded(&product.jobs),
         };
-        self.launch(grid.launch, &params)
+        let used = offset_of!(ProductParams, jobs) + size_of_val(&*product.jobs);
+        self.launch_partial(grid.launch, &params, used)
     }
 
     pub fn combine(&mut self, request: &Combine) -> Result<()> {

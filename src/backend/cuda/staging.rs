@@ -6,10 +6,10 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::context::{Context, Event, Stream};
 use super::copy_pool::CopyPool;
+use super::landing;
 use super::memory::{DeviceMemory, PinnedMemory};
 use super::ring::Ring;
 use crate::backend::{Address, Cargo, LANE_BYTES, LANES};
@@ -22,15 +22,6 @@ const ISSUE_LANE_BYTES: usize = 2 << 20;
 /// A copied output comes in up to this many parts, so that the host starts on the first early.
 const MAX_PARTS: usize = 4;
 const MIN_PART_BYTES: usize = 1 << 20;
-
-/// Every byte of an output that has not landed. As a float it is a NaN that GPUs do not produce.
-/// Where a copy brings one, the host merely waits for the stream.
-const UNWRITTEN: u8 = 0xff;
-/// One thread watches. Beyond this, waiting for the end and copying with helpers is faster.
-const MAX_WATCHED_BYTES: usize = 256 << 10;
-const POLL_BYTES: usize = 4096;
-/// How often a waiting host asks whether the stream has ended or failed.
-const QUERY_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Where a lane's output is.
 #[derive(Clone, Copy, PartialEq)]
@@ -88,45 +79,11 @@ impl Lane {
         }
         Ok(())
     }
-
-    /// Copies the output as it lands. Each float is its own flag, so no kernel has to signal.
-    fn watch(&self, target: &mut [u8], stream: &Stream) -> Result<()> {
-        let mut finished = false;
-        let mut asked = Instant::now();
-        for (index, piece) in target.chunks_mut(POLL_BYTES).enumerate() {
-            loop {
-                // Polling one word keeps the host off the lines that the device is writing.
-                let mut last = [0; size_of::<f32>()];
-                self.host_output.peek(index * POLL_BYTES + piece.len() - last.len(), &mut last);
-                if finished || has_landed(&last) {
-                    self.host_output.peek(index * POLL_BYTES, piece);
-                    if finished || has_landed(piece) {
-                        break;
-                    }
-                }
-                if asked.elapsed() > QUERY_INTERVAL {
-                    finished = stream.is_idle()?;
-                    asked = Instant::now();
-                }
-                std::hint::spin_loop();
-            }
-        }
-        Ok(())
-    }
 }
 
 fn parts(bytes: usize) -> impl Iterator<Item = Range<usize>> {
     let step = bytes.div_ceil(MAX_PARTS).next_multiple_of(MIN_PART_BYTES).max(1);
     (0..bytes).step_by(step).map(move |start| start..bytes.min(start + step))
-}
-
-fn has_landed(floats: &[u8]) -> bool {
-    // No early exit, so that the loop is vectorised.
-    !floats
-        .as_chunks::<4>()
-        .0
-        .iter()
-        .fold(false, |missing, float| missing | (*float == [UNWRITTEN; 4]))
 }
 
 pub(super) struct Staging {
@@ -188,12 +145,16 @@ impl Staging {
     /// this marks it unwritten, at a time when the GPU is usually busy with earlier kernels.
     pub fn before_writing(&mut self, output: Address) {
         for lane in &mut self.lanes {
-            let small = lane.output_bytes <= MAX_WATCHED_BYTES;
-            if small && lane.route == Route::Direct && lane.host_output.address == output {
-                lane.host_output.slice(0..lane.output_bytes).fill(UNWRITTEN);
+            if lane.route == Route::Direct && lane.host_output.address == output {
+                landing::mark_unwritten(lane.host_output.slice(0..lane.output_bytes), &self.pool);
                 lane.route = Route::Watched;
             }
         }
+    }
+
+    /// Whether kernels would read this input over the bus.
+    pub fn is_direct_input(&self, input: Address) -> bool {
+        self.lanes.iter().any(|lane| lane.host_input.address == input)
     }
 
     pub fn send_back(&mut self, lane: usize, main: &Stream) -> Result<()> {
@@ -214,7 +175,7 @@ impl Staging {
         let lane = &mut self.lanes[lane];
         match std::mem::replace(&mut lane.route, Route::Nowhere) {
             Route::Nowhere => Ok(()),
-            Route::Watched => lane.watch(target, main),
+            Route::Watched => landing::take(&lane.host_output, target, main, &self.pool),
             Route::Copied => lane.take_output(target, &self.pool),
             Route::Direct => {
                 lane.finished.wait()?;

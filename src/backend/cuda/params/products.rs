@@ -21,6 +21,11 @@ pub const SPLIT_SEGMENTS: u32 = 2;
 pub const PREPARE_THREAD_COLS: u32 = 16;
 pub const PREPARE_MAX_THREADS: u32 = 1024;
 
+/// The most matrices in a [`HeadStart`], the blocks that ask for them, and the bytes in a request.
+pub const HEAD_START_MATRICES: usize = 16;
+pub const HEAD_START_BLOCKS: u32 = 32;
+pub const HEAD_START_PIECE_BYTES: u32 = 2048;
+
 pub const STREAM_WARPS: u32 = 8;
 /// Blocks of the streaming kernel that an SM has registers for.
 pub const STREAM_BLOCKS: u32 = 4;
@@ -71,6 +76,16 @@ pub struct PrepareRun {
     pub first_group: u16,
 }
 
+/// The first weights of the coming products, which L2 can fetch while the input crosses the bus.
+#[repr(C)]
+#[derive(Default)]
+pub struct HeadStart {
+    pub matrices: u32,
+    /// Requests for each of them.
+    pub pieces: u32,
+    pub weights: [*const u8; HEAD_START_MATRICES],
+}
+
 #[repr(C)]
 pub struct PrepareParams {
     pub input: *const f32,
@@ -88,6 +103,9 @@ pub struct PrepareParams {
     pub peak_code: f32,
     /// ...and the shift that brings it to the top limb.
     pub code_shift: u32,
+    /// One block prepares each. Any further blocks make the head start.
+    pub rows: u32,
+    pub head_start: HeadStart,
     pub run_count: u32,
     pub runs: [PrepareRun; MAX_JOBS],
 }

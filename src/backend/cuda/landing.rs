@@ -1,0 +1,116 @@
+//! Takes an output from pinned memory while kernels are still writing it.
+//!
+//! Each float is its own flag, so no kernel has to signal: the host marks the whole output unwritten
+//! first, and copies each block once no mark is left in it.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::context::Stream;
+use super::copy_pool::CopyPool;
+use super::memory::PinnedMemory;
+use super::uncached::copy_past_cache;
+use crate::error::Result;
+
+/// A NaN that GPUs do not produce. Where a copy brings one, the host merely waits for the stream.
+const UNWRITTEN: [u8; 4] = [0xff; 4];
+const BLOCK_BYTES: usize = 4096;
+/// How often a waiting host asks whether the stream has ended or failed.
+const QUERY_INTERVAL: Duration = Duration::from_micros(50);
+
+pub(super) fn mark_unwritten(output: &mut [u8], pool: &CopyPool) {
+    static MARKS: [u8; CopyPool::MAX_PIECE_BYTES] = [UNWRITTEN[0]; _];
+    match pool.piece_bytes(output.len()) {
+        None => output.fill(UNWRITTEN[0]),
+        // Marks that stayed in the helpers' caches would slow the device's writes.
+        Some(_) => {
+            pool.each_piece(output, |_, piece| copy_past_cache(piece, &MARKS[..piece.len()]))
+        }
+    }
+}
+
+/// Fills `target` from the start of `source`, which work on `stream` is writing.
+pub(super) fn take(
+    source: &PinnedMemory,
+    target: &mut [u8],
+    stream: &Stream,
+    pool: &CopyPool,
+) -> Result<()> {
+    let Some(piece_bytes) = pool.piece_bytes(target.len()) else {
+        return take_pieces(&mut [Piece::new(source, 0, target)], stream, pool);
+    };
+    // Helpers join when the first block is there, so that they do not poll through long kernels.
+    let (first, rest) = target.split_at_mut(BLOCK_BYTES);
+    take_pieces(&mut [Piece::new(source, 0, first)], stream, pool)?;
+    let mut pieces: Vec<_> = (rest.chunks_mut(piece_bytes).enumerate())
+        .map(|(index, target)| Piece::new(source, BLOCK_BYTES + index * piece_bytes, target))
+        .collect();
+    take_pieces(&mut pieces, stream, pool)
+}
+
+/// Works in rounds that end by a deadline, because only the caller can ask the driver.
+fn take_pieces(pieces: &mut [Mutex<Piece>], stream: &Stream, pool: &CopyPool) -> Result<()> {
+    loop {
+        let deadline = Instant::now() + QUERY_INTERVAL;
+        pool.share(pieces.len(), &|index| pieces[index].lock().take_until(deadline));
+        if pieces.iter_mut().all(|piece| piece.get_mut().rest.is_empty()) {
+            return Ok(());
+        }
+        if stream.is_idle()? {
+            pieces.iter_mut().for_each(|piece| piece.get_mut().take_as_it_is());
+            return Ok(());
+        }
+    }
+}
+
+/// What is still missing of a part of the output.
+struct Piece<'a> {
+    source: &'a PinnedMemory,
+    offset: usize,
+    rest: &'a mut [u8],
+}
+
+impl<'a> Piece<'a> {
+    fn new(source: &'a PinnedMemory, offset: usize, target: &'a mut [u8]) -> Mutex<Self> {
+        Mutex::new(Self { source, offset, rest: target })
+    }
+
+    /// Takes blocks in order, and gives up on one that is not there by the deadline.
+    fn take_until(&mut self, deadline: Instant) {
+        while !self.rest.is_empty() {
+            if !self.take_block() {
+                if Instant::now() > deadline {
+                    return;
+                }
+                std::hint::spin_loop();
+            }
+        }
+    }
+
+    fn take_block(&mut self) -> bool {
+        let bytes = self.rest.len().min(BLOCK_BYTES);
+        // Polling one word keeps the host off the lines that the device is writing.
+        let mut last = UNWRITTEN;
+        self.source.peek(self.offset + bytes - last.len(), &mut last);
+        if last == UNWRITTEN {
+            return false;
+        }
+        self.source.peek(self.offset, &mut self.rest[..bytes]);
+        let landed = has_landed(&self.rest[..bytes]);
+        if landed {
+            self.offset += bytes;
+            self.rest = &mut std::mem::take(&mut self.rest)[bytes..];
+        }
+        landed
+    }
+
+    fn take_as_it_is(&mut self) {
+        self.source.peek(self.offset, self.rest);
+    }
+}
+
+fn has_landed(floats: &[u8]) -> bool {
+    // No early exit, so that the loop is vectorised.
+    !floats.as_chunks().0.iter().fold(false, |missing, float| missing | (*float == UNWRITTEN))
+}
