@@ -9,6 +9,12 @@ DEVICE float position_of(const PositionRule& rule, uint64_t token) {
     return rule.list ? rule.list[token] : rule.first + step;
 }
 
+DEVICE void turn(float& first, float& second, float sine, float cosine) {
+    const float turned = fmaf(first, cosine, -__fmul_rn(second, sine));
+    second = fmaf(second, cosine, __fmul_rn(first, sine));
+    first = turned;
+}
+
 DEVICE void rope_rows(const RopeParams& p) {
     constexpr int kLanePairs = ROPE_MAX_PAIRS / kLanes;
     let_next_kernel_start();
@@ -33,8 +39,9 @@ DEVICE void rope_rows(const RopeParams& p) {
             float sine;
             float cosine;
             sincosf(position * p.frequencies[pair], &sine, &cosine);
-            values[pair] = pairs[i].x * cosine - pairs[i].y * sine;
-            values[p.pairs + pair] = pairs[i].y * cosine + pairs[i].x * sine;
+            turn(pairs[i].x, pairs[i].y, sine, cosine);
+            values[pair] = pairs[i].x;
+            values[p.pairs + pair] = pairs[i].y;
         }
     }
 }

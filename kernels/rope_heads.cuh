@@ -8,12 +8,6 @@
 #include "quads.cuh"
 #include "rope.cuh"
 
-DEVICE void turn(float& first, float& second, float sine, float cosine) {
-    const float turned = fmaf(first, cosine, -__fmul_rn(second, sine));
-    second = fmaf(second, cosine, __fmul_rn(first, sine));
-    first = turned;
-}
-
 DEVICE void turn_quads(float4& front, float4& back, const float (&sines)[4],
                        const float (&cosines)[4], bool interleaved) {
     if (interleaved) {
