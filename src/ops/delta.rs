@@ -122,7 +122,7 @@ impl DeltaLayer {
 
     /// Loads the history and the recurrent state, as bytes. `None` is zeros.
     pub fn set_state(&self, parts: [Option<&[u8]>; 2]) -> Result<()> {
-        static ZEROS: [u8; 1 << 16] = [0; _];
+        static ZEROS: &[u8] = &[0; 1 << 16];
         self.check_state(parts)?;
         let mut backend = self.memory.device.lock()?;
         for ((part, target), floats) in parts.iter().zip(self.state).zip(self.shape.state_floats())

@@ -23,11 +23,14 @@ mod x86 {
         let (source_words, source_tail) = rest.split_at(size_of_val(words));
         head.copy_from_slice(source_head);
         tail.copy_from_slice(source_tail);
-        for (word, bytes) in words.iter_mut().zip(source_words.chunks_exact(size_of::<__m256i>())) {
-            // SAFETY: `word` is aligned and writable, and the fence follows before any other access.
-            unsafe { _mm256_stream_si256(word, bytemuck::pod_read_unaligned(bytes)) };
+        let pairs = words.iter_mut().zip(source_words.chunks_exact(size_of::<__m256i>()));
+        // SAFETY: each word is aligned and writable, and the fence follows before any other access.
+        unsafe {
+            for (word, bytes) in pairs {
+                _mm256_stream_si256(word, bytemuck::pod_read_unaligned(bytes));
+            }
+            _mm_sfence();
         }
-        _mm_sfence();
     }
 }
 

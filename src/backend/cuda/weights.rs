@@ -1,5 +1,7 @@
 //! Sends weights as the caller packs them, and repacks them on the GPU. Also sends their tables.
 
+use bytemuck::Zeroable;
+
 use super::engine::Engine;
 use super::kernels::Kernel;
 use super::params::*;
@@ -36,8 +38,8 @@ fn is_e4m3(values: &[f32]) -> bool {
 impl Engine {
     pub fn write_tables(&mut self, tables: &Tables) -> Result<()> {
         let image = DeviceTables {
-            e8_grid: tables.grid.map_or([0; _], |grid| grid.map(u32::from_le_bytes)),
-            fp8_values: tables.fp8.unwrap_or([0.0; _]),
+            e8_grid: tables.grid.map_or_else(Zeroable::zeroed, |grid| grid.map(u32::from_le_bytes)),
+            fp8_values: tables.fp8.unwrap_or_else(Zeroable::zeroed),
             rotation_signs: sign_bits(),
         };
         self.main.send(self.tables.address, bytemuck::bytes_of(&image))?;
