@@ -68,12 +68,16 @@ void unusable_drivers(void) {
  * status. */
 static long launches_of_product(Status buffer_status) {
     driver->buffer_status = buffer_status;
+    driver->refused_buffers = 0;
     Scene scene = random_scene(0, 3, MIN_SCENE_WIDTH);
     open_gpus_with(&scene);
     const long before = driver->work;
     CHECK_OK(call_named("pipe_gemm")->make(&scene));
     const long launches = driver->work - before;
     make_every_call(&scene);
+    /* A device that was refused once does not try again. */
+    const int refused = driver->refused_buffers;
+    CHECK((refused > 0) == (buffer_status != SUCCESS) && refused <= STAND_IN_GPUS);
     close_scene(&scene);
     check_clean_shutdown();
     free_scene(&scene);

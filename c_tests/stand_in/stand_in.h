@@ -70,6 +70,7 @@ typedef struct {
     const char *broken_function;
     /* Unless this is SUCCESS, a launch with a parameter buffer fails with it. */
     Status buffer_status;
+    int refused_buffers;
     /* Of each GPU. */
     size_t total_bytes;
 

@@ -32,6 +32,8 @@ const DEPENDENT_LAUNCH_ARCH: i32 = 90;
 /// The keys of a launch's `extra` list, which a null ends.
 const BUFFER_POINTER: *mut c_void = std::ptr::without_provenance_mut(1);
 const BUFFER_SIZE: *mut c_void = std::ptr::without_provenance_mut(2);
+/// A partial block is whole words of any size in which a driver may copy it.
+const PARAM_UNIT_BYTES: usize = 16;
 
 /// The kernels of the image that the driver picked for a GPU.
 pub(super) struct Kernels {
@@ -162,7 +164,7 @@ impl Kernels {
         stream: &Stream,
         launch: Launch,
         params: &P,
-        mut used: usize,
+        used: usize,
     ) -> Result<()> {
         ensure!(
             launch.blocks <= i32::MAX as usize,
@@ -187,6 +189,7 @@ impl Kernels {
         let function = self.function(launch.kernel)?;
         let mut argument = std::ptr::from_ref(params).cast_mut().cast();
         let driver = self.context.driver;
+        let mut used = used.next_multiple_of(PARAM_UNIT_BYTES);
         if used < size_of::<P>() && self.partial_params.get() {
             let mut extra =
                 [BUFFER_POINTER, argument, BUFFER_SIZE, (&raw mut used).cast(), null_mut()];

@@ -20,7 +20,7 @@ const BLOCK_BYTES: usize = 4096;
 const QUERY_INTERVAL: Duration = Duration::from_micros(50);
 
 pub(super) fn mark_unwritten(output: &mut [u8], pool: &CopyPool) {
-    static MARKS: [u8; CopyPool::MAX_PIECE_BYTES] = [UNWRITTEN[0]; _];
+    static MARKS: [u8; CopyPool::MAX_PIECE_BYTES] = [UNWRITTEN[0]; CopyPool::MAX_PIECE_BYTES];
     match pool.piece_bytes(output.len()) {
         None => output.fill(UNWRITTEN[0]),
         // Marks that stayed in the helpers' caches would slow the device's writes.
@@ -37,31 +37,46 @@ pub(super) fn take(
     stream: &Stream,
     pool: &CopyPool,
 ) -> Result<()> {
-    let Some(piece_bytes) = pool.piece_bytes(target.len()) else {
+    // A copy to such a target may read a float in two halves, and miss that one was still a mark.
+    if !target.as_ptr().cast::<f32>().is_aligned() {
+        stream.sync()?;
+    }
+    let bytes = target.len();
+    let Some(piece_bytes) = pool.piece_bytes(bytes) else {
         return take_pieces(&mut [Piece::new(source, 0, target)], stream, pool);
     };
-    // Helpers join when the first block is there, so that they do not poll through long kernels.
-    let (first, rest) = target.split_at_mut(BLOCK_BYTES);
-    take_pieces(&mut [Piece::new(source, 0, first)], stream, pool)?;
-    let mut pieces: Vec<_> = (rest.chunks_mut(piece_bytes).enumerate())
-        .map(|(index, target)| Piece::new(source, BLOCK_BYTES + index * piece_bytes, target))
+    let mut pieces: Vec<_> = (target.chunks_mut(piece_bytes).enumerate())
+        .map(|(index, target)| Piece::new(source, index * piece_bytes, target))
         .collect();
+    let await_float_before = |end: usize| {
+        let mut float = UNWRITTEN;
+        take_pieces(&mut [Piece::new(source, end - float.len(), &mut float)], stream, pool)
+    };
+    // Helpers cannot yield while they hold a piece. So they join for one round when the output
+    // begins to land, and if its kernel takes longer than that, again when its end is there.
+    await_float_before(BLOCK_BYTES)?;
+    if take_round(&mut pieces, pool) {
+        return Ok(());
+    }
+    await_float_before(bytes)?;
     take_pieces(&mut pieces, stream, pool)
 }
 
-/// Works in rounds that end by a deadline, because only the caller can ask the driver.
+/// Whether everything was taken. It ends by a deadline, because only the caller can ask the driver.
+fn take_round(pieces: &mut [Mutex<Piece>], pool: &CopyPool) -> bool {
+    let deadline = Instant::now() + QUERY_INTERVAL;
+    pool.share(pieces.len(), &|index| pieces[index].lock().take_until(deadline));
+    pieces.iter_mut().all(|piece| piece.get_mut().rest.is_empty())
+}
+
 fn take_pieces(pieces: &mut [Mutex<Piece>], stream: &Stream, pool: &CopyPool) -> Result<()> {
-    loop {
-        let deadline = Instant::now() + QUERY_INTERVAL;
-        pool.share(pieces.len(), &|index| pieces[index].lock().take_until(deadline));
-        if pieces.iter_mut().all(|piece| piece.get_mut().rest.is_empty()) {
-            return Ok(());
-        }
+    while !take_round(pieces, pool) {
         if stream.is_idle()? {
             pieces.iter_mut().for_each(|piece| piece.get_mut().take_as_it_is());
-            return Ok(());
+            break;
         }
     }
+    Ok(())
 }
 
 /// What is still missing of a part of the output.

@@ -130,6 +130,7 @@ struct Planner<'a> {
 
 impl Planner<'_> {
     /// Tensor-core kernels all give the same bits, so the largest job picks one for the whole request.
+    /// It may depend on no more of the job than `kind` in [`plan`] does.
     fn choose(&self, job: &Job, layout: &Layout) -> (Order, Kernel) {
         let Some(codes) = layout.codes(self.abilities) else {
             let kernel = match job.rows {
@@ -170,6 +171,7 @@ impl Planner<'_> {
                 let tokens = piece_tokens.min(job.rows - start);
                 let first_group = self.prepare(order, (job.input_row + start, tokens), max_groups);
                 let pass = self.passes.last_mut().expect("`prepare` opens a pass");
+                // The index is not one of a pass that has just been opened.
                 let known = index.filter(|_| pass.jobs > 0);
                 let found =
                     known.unwrap_or_else(|| pass.product_for(kernel, layout, self.capacity));

@@ -14,8 +14,8 @@ use crate::error::Result;
 
 const MAX_KERNEL_BYTES: usize = 256 << 10;
 
-/// Pinned memory for short uploads. It starts over whenever the host has waited for the device, and
-/// so stays in the host's cache, where it is several times quicker to write than the ring.
+/// Pinned memory for short uploads, until it is full. It starts over at each sync and each short
+/// download, and so stays in the host's cache, where it is quicker to write than the ring.
 pub(super) struct Tray {
     memory: PinnedMemory,
     used: usize,
