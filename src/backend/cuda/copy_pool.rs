@@ -11,12 +11,15 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
+use super::crowding::Crowding;
 use super::uncached::copy_past_cache;
 
 const MIN_PIECE_BYTES: usize = 16 << 10;
 const PAGE_BYTES: usize = 4096;
 /// Below this, handing out pieces costs about as much as it saves.
 const MIN_SHARED_BYTES: usize = 96 << 10;
+/// The same while other threads want the helpers' cores.
+const MIN_CROWDED_BYTES: usize = 512 << 10;
 /// How long a helper looks for more work before it sleeps. Waking takes as long as a whole copy of
 /// a few megabytes, and this spans a layer of a decode step even on a slow host.
 const LINGER: Duration = Duration::from_millis(1);
@@ -66,6 +69,7 @@ struct Board {
     dozing: Mutex<()>,
     posted: Condvar,
     closed: AtomicBool,
+    crowding: Crowding,
 }
 
 impl Board {
@@ -100,7 +104,7 @@ impl Board {
             }
             // Engines run a thread on every core. Spinning here would hold one of those up, and
             // with it the whole parallel region.
-            std::thread::yield_now();
+            self.crowding.yield_core();
         }
     }
 }
@@ -140,24 +144,34 @@ impl CopyPool {
     /// Copies past the cache, with helpers if it is worth it.
     pub fn copy(&self, target: &mut [u8], source: &[u8]) {
         assert_eq!(target.len(), source.len());
-        self.each_piece(target, |offset, piece| {
+        let Some(piece_bytes) = self.piece_bytes(source.len()) else {
+            return copy_past_cache(target, source);
+        };
+        self.each_piece(target, piece_bytes, |offset, piece| {
             copy_past_cache(piece, &source[offset..offset + piece.len()]);
         });
     }
 
     /// The pieces in which threads share this many bytes. `None` if the caller does better alone.
     pub fn piece_bytes(&self, bytes: usize) -> Option<usize> {
-        (self.threads > 0 && bytes >= MIN_SHARED_BYTES).then(|| {
+        let worthwhile = match bytes {
+            ..MIN_SHARED_BYTES => false,
+            MIN_SHARED_BYTES..MIN_CROWDED_BYTES => !self.board.crowding.is_crowded(Instant::now()),
+            _ => true,
+        };
+        (self.threads > 0 && worthwhile).then(|| {
             let even = bytes.div_ceil(self.threads + 1).next_multiple_of(PAGE_BYTES);
             even.clamp(MIN_PIECE_BYTES, Self::MAX_PIECE_BYTES)
         })
     }
 
     /// Calls `work`, which must not panic, with the offset and the bytes of each piece of `target`.
-    pub fn each_piece(&self, target: &mut [u8], work: impl Fn(usize, &mut [u8]) + Sync) {
-        let Some(piece_bytes) = self.piece_bytes(target.len()) else {
-            return work(0, target);
-        };
+    pub fn each_piece(
+        &self,
+        target: &mut [u8],
+        piece_bytes: usize,
+        work: impl Fn(usize, &mut [u8]) + Sync,
+    ) {
         let (start, bytes) = (target.as_mut_ptr() as usize, target.len());
         self.share(bytes.div_ceil(piece_bytes), &|piece| {
             let offset = piece * piece_bytes;

@@ -24,9 +24,9 @@ pub(super) fn mark_unwritten(output: &mut [u8], pool: &CopyPool) {
     match pool.piece_bytes(output.len()) {
         None => output.fill(UNWRITTEN[0]),
         // Marks that stayed in the helpers' caches would slow the device's writes.
-        Some(_) => {
-            pool.each_piece(output, |_, piece| copy_past_cache(piece, &MARKS[..piece.len()]))
-        }
+        Some(piece_bytes) => pool.each_piece(output, piece_bytes, |_, piece| {
+            copy_past_cache(piece, &MARKS[..piece.len()])
+        }),
     }
 }
 

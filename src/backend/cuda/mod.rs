@@ -3,7 +3,7 @@
 //! - Driver objects: `driver`, `context`, `memory`, `image`.
 //! - What the host knows about the kernels: `kernels`, `params`.
 //! - Memory and transfers: `heap`, `free_list`, `ring`, `staging`, `landing`, `transfers`,
-//!   `copy_pool`, `uncached`.
+//!   `copy_pool`, `crowding`, `uncached`.
 //! - Choices, tested without a GPU: `layout`, `product_plan`, `attention_plan`, `causal_plan`.
 //! - Launches: `engine`, `weights`, `products`, `attention`, `arrays`, `logits`, `layers`,
 //!   `ceilings`.
@@ -15,6 +15,7 @@ mod causal_plan;
 mod ceilings;
 mod context;
 mod copy_pool;
+mod crowding;
 mod driver;
 mod engine;
 mod free_list;
