@@ -223,7 +223,7 @@ DEVICE void prepare_row(const PrepareParams& p) {
     if (p.order == Order::LaneLimbs || p.order == Order::SwizzledLimbs) {
         write_with(PlaneWriter<MAX_LIMBS>(p, slot, peak));
     } else {
-#if __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 750
         write_with(PlaneWriter<HALF_PLANES>(p, slot, peak));
 #endif
     }

@@ -1,5 +1,5 @@
 // The warp-wide multiply of an FP8 tile with halves, c[16 x 8] += tile[16 x 64] * b[64 x 8], from
-// sm_80 on. Every E4M3 value is exactly a half, NaN included.
+// sm_75 on. Every E4M3 value is exactly a half, NaN included.
 #pragma once
 
 #include "formats.cuh"

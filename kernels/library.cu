@@ -93,18 +93,21 @@ KERNEL(ceiling_portable, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<Dp4aEn
 FOR_EACH_FORMAT(PORTABLE_KERNELS)
 
 #if __CUDA_ARCH__ >= 750
+#include "half_mma.cuh"
+
 #define STREAM_KERNELS(name, Format)                   \
     STREAM_KERNEL(stream2_##name, Format, 2, S8Engine) \
     STREAM_KERNEL(stream4_##name, Format, 4, S8Engine)
 FOR_EACH_FORMAT(STREAM_KERNELS)
 STREAM_KERNEL(stream4_s4, Q4, 4, S4Engine)
+STREAM_KERNEL(stream2_fp8, Fp8, 2, HalfEngine)
+STREAM_KERNEL(stream4_fp8, Fp8, 4, HalfEngine)
 KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
 #endif
 
 #if __CUDA_ARCH__ >= 800
 #include "attend_mma.cuh"
 #include "causal_mma.cuh"
-#include "half_mma.cuh"
 #include "mma_product.cuh"
 
 #define MMA_KERNEL(name, ...)                                        \
@@ -115,9 +118,6 @@ KERNEL(ceiling_mma, CeilingParams, FLAT_THREADS, 1, multiply_ceiling<S8Engine>)
     MMA_KERNEL(mma2_##name, Format, 2, S8Engine)
 FOR_EACH_FORMAT(MMA_KERNELS)
 MMA_KERNEL(mma1_s4, Q4, 1, S4Engine)
-
-STREAM_KERNEL(stream2_fp8, Fp8, 2, HalfEngine)
-STREAM_KERNEL(stream4_fp8, Fp8, 4, HalfEngine)
 MMA_KERNEL(mma4_fp8, Fp8, HALF_PLANES, HalfEngine)
 
 KERNEL(attend_16, AttentionParams, ATTEND_THREADS, 1, AttendBlock<16>::run)

@@ -33,7 +33,18 @@ struct HalfScale {
 
 DEVICE uint32_t pack_halves(float first, float second) {
     uint32_t pair;
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+#else
+    asm("{\n"
+        ".reg .f16 first, second;\n"
+        "cvt.rn.f16.f32 first, %1;\n"
+        "cvt.rn.f16.f32 second, %2;\n"
+        "mov.b32 %0, {first, second};\n"
+        "}"
+        : "=r"(pair)
+        : "f"(first), "f"(second));
+#endif
     return pair;
 }
 
@@ -74,18 +85,23 @@ struct SplitQuad {
     }
 };
 
-DEVICE void mma_f16(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
-}
-
 DEVICE void mma_f16(float (&c)[4], uint2 a, uint32_t b) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
         : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
         : "r"(a.x), "r"(a.y), "r"(b));
+}
+
+DEVICE void mma_f16(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
+    mma_f16(c, uint2{a.x, a.y}, b0);
+    mma_f16(c, uint2{a.z, a.w}, b1);
+#endif
 }
 
 // c[16 x 8] += a[16 x 16] * b[16 x 8]. `b` is two high registers and then two low ones.

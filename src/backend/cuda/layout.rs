@@ -7,6 +7,7 @@ use super::params::{
     Coding, Layout, MAX_SEGMENTS, MMA_WIDE_ROUND_TILES, STAGE_COLS, TILE_COLS, TILE_ROWS,
 };
 use crate::format::{E8_BLOCK_COLS, Encoding, FP8_BLOCK, Format, MXFP4_GROUP, Spec};
+use crate::settings::Tier;
 
 /// Columns in one MMA step: the smallest group that integer kernels can scale.
 const STEP_COLS: u32 = 32;
@@ -125,7 +126,7 @@ impl Layout {
             Coding::Integers => self.integer_codes(),
             Coding::E8 => abilities.signed_grid.then_some(Codes::E8),
             Coding::Mxfp4 => Some(Codes::Mxfp4),
-            Coding::Fp8 => (abilities.e4m3 && abilities.tiled_mma).then_some(Codes::Fp8),
+            Coding::Fp8 => (abilities.e4m3 && abilities.tier >= Tier::Mma).then_some(Codes::Fp8),
         }
     }
 

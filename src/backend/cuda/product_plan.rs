@@ -351,6 +351,14 @@ mod tests {
     }
 
     #[test]
+    fn turing_streams_fp8_batches_through_its_tensor_cores() {
+        let jobs = pairs(&[(Encoding::Fp8, 64)], 6144, 64);
+        let request = Products::plain(&jobs, Address(0), Address(0), Precision::ThreeLimbs);
+        let turing = Abilities { tiled_mma: false, ..Abilities::of_tier(Tier::Mma) };
+        assert_eq!(plan(&request, &turing)[0].products[0].kernel, Kernel::Stream(Codes::Fp8, 4));
+    }
+
+    #[test]
     fn a_whole_uneven_group_is_one_launch_that_rounds_each_row_once() {
         let members: Vec<_> = (0..64).map(|index| (Q4, 1 + index % 31)).collect();
         let passes = passes(&pairs(&members, 6144, 2048), Tier::Wgmma);
