@@ -177,6 +177,16 @@ fn a_partial_library_is_reported_row_by_row() {
 }
 
 #[test]
+fn recorded_times_join_the_chart_as_dots() {
+    let path = scratch("dots.svg");
+    bench(&["--only", "q4_k S=[12]$", "--chart", &path, "--points", "peer:1=19.5,8=70"]).exits(0);
+    let svg = std::fs::read_to_string(&path).unwrap();
+    assert!(svg.contains(">peer<"));
+    assert_eq!(svg.matches("stroke-linecap").count(), 3, "two dots, and one in the legend");
+    bench(&["--chart", &path, "--points", "peer:0=1"]).exits(2);
+}
+
+#[test]
 fn the_chart_has_a_point_for_every_case_of_the_sweep() {
     let path = scratch("sweep.svg");
     let cases = bench(&["--json", "--chart", &path]).cases(0);

@@ -296,7 +296,8 @@ impl Scale {
         let sizes = || SWEEP_ROWS.into_iter().filter(move |&rows| rows <= self.max_rows);
         let gemms = |format| sizes().map(move |rows| self.matmul(Place::Resident, format, rows));
         let layers = sizes().map(|tokens| self.moe(Place::Resident, Q4, tokens));
-        gemms(Q4).chain(gemms(G64)).chain(layers).collect()
+        let gguf = sizes().map(|rows| self.gguf(Format::Q4K, Projection::Up, rows));
+        gemms(Q4).chain(gemms(G64)).chain(gguf).chain(layers).collect()
     }
 }
 

@@ -2,6 +2,10 @@
 //!
 //! The background is transparent and every colour is a mid-tone, to suit light and dark pages.
 
+use std::str::FromStr;
+
+use anyhow::{Context, ensure};
+
 use super::measure::Measurement;
 use super::report::{Report, Row};
 
@@ -12,15 +16,43 @@ const RIGHT: f64 = WIDTH - 24.0;
 const TOP: f64 = 62.0;
 const BOTTOM: f64 = HEIGHT - 48.0;
 const INK: &str = "#7a828c";
-const COLOURS: [&str; 3] = ["#2f81f7", "#d9730d", "#1f9d6b"];
+const COLOURS: [&str; 4] = ["#2f81f7", "#d9730d", "#1f9d6b", "#a371f7"];
 
 /// What a line shows, as its SVG attributes.
 const OURS: &str = r#"stroke-width="2.2""#;
 const OTHER: &str = r#"stroke-width="2" stroke-dasharray="2 3""#;
 const FLOOR: &str = r#"stroke-dasharray="7 4""#;
+/// A line of no length with round ends is a dot.
+const DOT: &str = r#"stroke-width="9" stroke-linecap="round" stroke-dasharray="0 99""#;
 
 /// (rows, microseconds)
 type Point = (f64, f64);
+
+/// Times that were measured elsewhere, as `NAME:ROWS=MICROSECONDS,...`.
+#[derive(Clone)]
+pub struct Recorded {
+    name: String,
+    points: Vec<Point>,
+}
+
+impl FromStr for Recorded {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        const FORM: &str = "the form is NAME:ROWS=MICROSECONDS,...";
+        let (name, list) = text.rsplit_once(':').context(FORM)?;
+        let point = |pair: &str| {
+            let (rows, time) = pair.split_once('=').context(FORM)?;
+            let (rows, time): (u32, f64) = (rows.parse()?, time.parse()?);
+            ensure!(rows > 0 && time.is_normal() && time > 0.0, "{pair} is not positive");
+            Ok((rows.into(), time))
+        };
+        Ok(Self {
+            name: name.into(),
+            points: list.split(',').map(point).collect::<Result<_, _>>()?,
+        })
+    }
+}
 
 struct Curve {
     colour: &'static str,
@@ -93,7 +125,7 @@ fn legend(entries: &[(&str, &str, &str)]) -> String {
     svg
 }
 
-pub fn draw(report: &Report, rows: &[Row]) -> String {
+pub fn draw(report: &Report, rows: &[Row], recorded: Option<&Recorded>) -> String {
     let time = |outcome: &anyhow::Result<Measurement>| Some(outcome.as_ref().ok()?.seconds);
     let floor = |row: &Row| Some(row.case.work().memory_bytes as f64 / report.ceilings?.memory);
     let (mut curves, mut entries) = (Vec::new(), Vec::new());
@@ -107,6 +139,14 @@ pub fn draw(report: &Report, rows: &[Row]) -> String {
         add(OTHER, &|row| time(row.other.as_ref()?));
         add(OURS, &|row| time(&row.ours));
         entries.push((colour, OURS, series[0].case.series.as_str()));
+    }
+    if let Some(Recorded { name, points }) = recorded {
+        curves.extend(points.iter().map(|&point| Curve {
+            colour: INK,
+            style: DOT,
+            points: vec![point; 2],
+        }));
+        entries.push((INK, DOT, name));
     }
     curves.retain(|curve| !curve.points.is_empty());
     for (style, label) in [(FLOOR, "memory floor"), (OTHER, "other library")] {

@@ -39,6 +39,9 @@ pub struct Options {
     /// Draw time against batch size; implies --sweep
     #[arg(long, value_name = "FILE.svg")]
     chart: Option<PathBuf>,
+    /// Add recorded times to the chart
+    #[arg(long, value_name = "NAME:ROWS=MICROSECONDS,...", requires = "chart")]
+    points: Option<chart::Recorded>,
     /// Also time another library that has this ABI
     #[arg(long, value_name = "OTHER.so")]
     against: Option<PathBuf>,
@@ -75,7 +78,8 @@ pub fn run(config: &Config, options: &Options) -> Result<()> {
     let bench = Bench::new(scale, scale.budget(sweep))?;
     let rows = measure_all(bench, &cases, &libraries, &report, table)?;
     if let Some(mut file) = chart {
-        file.write_all(chart::draw(&report, &rows).as_bytes()).context("cannot write the chart")?;
+        file.write_all(chart::draw(&report, &rows, options.points.as_ref()).as_bytes())
+            .context("cannot write the chart")?;
     }
     if options.json {
         writeln!(stdout(), "{:#}", report.json(&rows))?;
