@@ -72,7 +72,7 @@ pub fn declare(out: &Path) -> io::Result<Vec<Module>> {
     rust += &format!("const KERNELS_PER_FORMAT: usize = {per_format};\n");
 
     let (mut variants, mut rows) = (String::new(), String::new());
-    for [name, header, kernels, bits, group_cols, scale_bytes, sub_scale_bits] in
+    for [name, header, kernels, bits, group_cols, scale_bytes, sub_scale_bits, offset_cols] in
         macro_uses(&fs::read_to_string(FORMAT_LIST)?, "FORMAT(")
     {
         let defines = vec![
@@ -85,7 +85,8 @@ pub fn declare(out: &Path) -> io::Result<Vec<Module>> {
         variants += &format!("{name}, ");
         rows += &format!(
             "Resident {{ coding: Coding::{name}, kernels: GemmKernels::{kernels}, bits: {bits}, \
-             group_cols: {group_cols}, scale_bytes: {scale_bytes}, sub_scale_bits: {sub_scale_bits} }},\n"
+             group_cols: {group_cols}, scale_bytes: {scale_bytes}, \
+             sub_scale_bits: {sub_scale_bits}, offset_cols: {offset_cols} }},\n"
         );
     }
     rust += "/// A resident format: a row of `kernels/formats/list.h`.\n";

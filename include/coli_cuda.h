@@ -1058,8 +1058,8 @@ int coli_cuda_expert_group(struct ColiCudaTensor *const *gates,
                            const float *x);
 
 /**
- * `coli_cuda_expert_group`. With `pin_small_batch`, `COLI_CUDA_TC_INT4` does not apply, so a row's
- * bits never depend on the others.
+ * `coli_cuda_expert_group`. With `pin_small_batch`, `COLI_CUDA_TC_INT4` and `COLI_CUDA_F16` do not
+ * apply, so a row's bits never depend on the others.
  */
 int coli_cuda_expert_group_pinned(struct ColiCudaTensor *const *gates,
                                   struct ColiCudaTensor *const *ups,

@@ -37,10 +37,12 @@ pub enum Setting {
     Summary,
     /// `COLI_CUDA_SCRATCH_MIB`
     ScratchMib,
+    /// `COLI_CUDA_F16`
+    F16,
 }
 
 /// In the order of the enum, which indexes it.
-const NAMES: [(Setting, &str); 13] = [
+const NAMES: [(Setting, &str); 14] = [
     (Setting::Backend, "COLI_CUDA_BACKEND"),
     (Setting::DeviceMap, "COLI_CUDA_DEVICE_MAP"),
     (Setting::Tier, "COLI_CUDA_TIER"),
@@ -54,6 +56,7 @@ const NAMES: [(Setting, &str); 13] = [
     (Setting::FailAfter, "COLI_GPU_FAIL_AFTER"),
     (Setting::Summary, "COLI_CUDA_SUMMARY"),
     (Setting::ScratchMib, "COLI_CUDA_SCRATCH_MIB"),
+    (Setting::F16, "COLI_CUDA_F16"),
 ];
 
 static OVERRIDES: RwLock<[Option<String>; NAMES.len()]> =
@@ -83,6 +86,8 @@ const SWITCHES: &[(&str, bool)] = &[
 ];
 
 pub(crate) const DEFAULT_LOG_LEVEL: Option<Level> = Some(Level::Info);
+/// `COLI_CUDA_F16` changes nothing in a call of up to this many rows.
+pub(crate) const MOST_EXACT_ROWS: usize = 16;
 const DEFAULT_TC_MIN_ROWS: u64 = 8;
 const COPY_THREADS: RangeInclusive<usize> = 0..=64;
 /// The least is what holds a row or a query of any model.
@@ -121,7 +126,9 @@ impl Setting {
             Self::ScratchMib => self.parse_within(text, SCRATCH_MIB).map(drop),
             Self::Limbs => self.choose(text, LIMBS).map(drop),
             Self::Log => self.choose(text, LOG_LEVELS).map(drop),
-            Self::TcInt4 | Self::Profile | Self::Summary => self.parse_switch(text).map(drop),
+            Self::TcInt4 | Self::Profile | Self::Summary | Self::F16 => {
+                self.parse_switch(text).map(drop)
+            }
             Self::TcMinRows => self.parse_count(text).map(drop),
             Self::FailAfter => self.parse_limit(text).map(drop),
         }
@@ -236,13 +243,15 @@ pub(crate) enum Precision {
     ThreeLimbs,
     TwoLimbs,
     Int4,
+    /// One f16 where a kernel gains by that, and otherwise three limbs.
+    F16,
 }
 
 impl Precision {
     /// The integer that the largest magnitude of a row becomes.
     pub fn amax_code(self) -> i32 {
         match self {
-            Self::ThreeLimbs => 127 << 16,
+            Self::ThreeLimbs | Self::F16 => 127 << 16,
             Self::TwoLimbs => 127 << 8,
             Self::Int4 => 7,
         }
@@ -309,7 +318,15 @@ fn parse_device_map(text: &str) -> Result<Vec<i32>> {
 
 /// How finely activations are rounded, unless the int4 mode applies.
 pub(crate) fn precision() -> Result<Precision> {
-    Ok(Setting::Limbs.choice(LIMBS)?.unwrap_or(Precision::ThreeLimbs))
+    Ok(match Setting::Limbs.choice(LIMBS)?.unwrap_or(Precision::ThreeLimbs) {
+        Precision::ThreeLimbs if may_round_to_f16()? => Precision::F16,
+        limbs => limbs,
+    })
+}
+
+/// Whether large batches may round their operands to f16.
+pub(crate) fn may_round_to_f16() -> Result<bool> {
+    Setting::F16.is_on()
 }
 
 /// The rows that every expert needs for the int4 mode, if that mode is on.

@@ -32,8 +32,8 @@ type Group []Member
 // Forward applies each member to the next Rows rows of x, and writes the same rows of y.
 func (g Group) Forward(y, x []float32) error { return g.forward(y, x, false) }
 
-// ForwardPinned is Forward to which COLI_CUDA_TC_INT4 does not apply. That lossy setting is all that
-// can make a row's bits depend on the other rows.
+// ForwardPinned is Forward to which COLI_CUDA_TC_INT4 and COLI_CUDA_F16 do not apply. Those lossy
+// settings are all that can make a row's bits depend on the other rows.
 func (g Group) ForwardPinned(y, x []float32) error { return g.forward(y, x, true) }
 
 func (g Group) forward(y, x []float32, pinned bool) error {

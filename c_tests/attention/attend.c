@@ -201,6 +201,46 @@ SECTION(magnitudes_at_the_ends_of_the_range) {
     for_each_kernel(check_magnitudes);
 }
 
+static const Design WIDE_DESIGNS[] = {
+    SHAPE(64, 8, 64, 64), SHAPE(64, 8, 128, 128), {56, 8, 80, 100, .window = 70, .sinks = true}};
+/* Rows enough for the widest blocks to fill an H100: by themselves, and with split-KV. */
+static const Turn WIDE_TURNS[] = {{230, 300}, {40, 1100}};
+
+static void check_wide_blocks(Design d) {
+    for (int i = 0; i < (full_size_run() ? COUNT_OF(WIDE_TURNS) : 1); i++) {
+        check_turns(d, full_size_run() ? &WIDE_TURNS[i] : &(Turn){19, 150}, 1);
+    }
+}
+
+SECTION(wide_blocks) {
+    for_each_type(WIDE_DESIGNS, COUNT_OF(WIDE_DESIGNS), check_wide_blocks);
+}
+
+/* Returns the error against the default precision. */
+static double error_under_f16(Design d, Turn turn) {
+    SCOPED(free_batch) Batch batch = random_batch(d, &turn, 1);
+    SCOPED(free_placed_batch) PlacedBatch placed = place_batch(&batch, TOKENS_FIRST, 16);
+    AUTO_FREE float *exact = run_attend(placed.call);
+    set_option("COLI_CUDA_F16", "1");
+    AUTO_FREE float *got = run_attend(placed.call);
+    set_option("COLI_CUDA_F16", NULL);
+    size_t rows = (size_t)turn.queries * d.H;
+    AUTO_FREE double *want = widen(exact, rows * d.value_width);
+    return check_close(got, want, rows, d.value_width, F16_TOLERANCE);
+}
+
+SECTION(the_f16_setting_rounds_only_prompts) {
+    for (int i = 0; i < COUNT_OF(WIDE_DESIGNS); i++) {
+        Design d = WIDE_DESIGNS[i];
+        d.element = F16_CACHE;
+        CHECK(error_under_f16(d, (Turn){16, 150}) == 0);
+        if (full_size_run()) {
+            check_rounded_by_tier(error_under_f16(d, WIDE_TURNS[0]) > 0);
+        }
+        error_under_f16(d, full_size_run() ? WIDE_TURNS[1] : (Turn){19, 150});
+    }
+}
+
 static bool runs_full_size(const char *what) {
     if (!full_size_run()) {
         report_skip(what, "they need a GPU and a full run");

@@ -49,10 +49,23 @@ static Action decode_halves(Decoder &d) {
         return lanewise<u32, float, float>(
             d, [=](float high, float low) { return round(high) << 16 | round(low); });
     };
-    if (d.is("mul") && d.has("f16x2")) {
-        return lanewise<u32, u32, u32>(d, [](u32 a, u32 b) {
-            return to_f16(from_f16(a >> 16) * from_f16(b >> 16)) << 16 |
-                   to_f16(from_f16(a) * from_f16(b));
+    const auto each_half = [&](auto function) {
+        return lanewise<u32, u32, u32>(d, [=](u32 a, u32 b) {
+            return to_f16(function(from_f16(a >> 16), from_f16(b >> 16))) << 16 |
+                   to_f16(function(from_f16(a), from_f16(b)));
+        });
+    };
+    if ((d.is("mul") || d.is("sub")) && d.has("f16x2")) {
+        return d.is("mul") ? each_half(std::multiplies()) : each_half(std::minus());
+    }
+    if (d.is("fma") && d.has("f16x2")) {
+        return lanewise<u32, u32, u32, u32>(d, [](u32 a, u32 b, u32 c) {
+            const auto half = [&](int shift) -> u32 {
+                const double exact =
+                    double(from_f16(a >> shift)) * from_f16(b >> shift) + from_f16(c >> shift);
+                return std::bit_cast<uint16_t>(_Float16(exact));
+            };
+            return half(16) << 16 | half(0);
         });
     }
     if (d.is("cvt") && d.has("e4m3x2")) {

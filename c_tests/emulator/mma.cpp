@@ -117,15 +117,18 @@ template <class Element> static Action decode_mma_sync(Decoder &d) {
     };
 }
 
-// B has k along its rows of 128 bytes, whose pieces of 16 are swizzled. It completes at once.
+// B has rows of 128 bytes, whose pieces of 16 are swizzled. They run along k, or along n if B is
+// transposed. It completes at once.
 template <class Element> static Action decode_wgmma(Decoder &d) {
     constexpr uint32_t PIECE_BYTES = 16, ROW_BYTES = 128, FIELD = 0x3fff, SWIZZLE_128 = 1;
     constexpr int PARTS = 2;
-    if (d.operands.size() != 4) {
+    constexpr size_t INTEGER_OPERANDS = 4, FLOAT_OPERANDS = 7;
+    const bool floats = d.operands.size() == FLOAT_OPERANDS;
+    if (!floats && d.operands.size() != INTEGER_OPERANDS) {
         return {};
     }
-    return [sums = d.elements(0), a = d.elements(1), b = d.operand(2, true),
-            keeps = d.operand(3)](Warp &warp, Mask lanes) {
+    return [sums = d.elements(0), a = d.elements(1), b = d.operand(2, true), keeps = d.operand(3),
+            floats, transposes = d.operand(floats ? 6 : 3)](Warp &warp, Mask lanes) {
         require_whole(lanes);
         const uint64_t descriptor = warp.get(b, 0);
         if (descriptor >> 62 != SWIZZLE_128) {
@@ -133,6 +136,8 @@ template <class Element> static Action decode_wgmma(Decoder &d) {
         }
         const uint32_t start = (descriptor & FIELD) * PIECE_BYTES;
         const uint32_t stride = (descriptor >> 32 & FIELD) * PIECE_BYTES;
+        const uint32_t panel_stride = (descriptor >> 16 & FIELD) * PIECE_BYTES;
+        const bool transposed = floats && warp.get(transposes, 0);
         Fragment<Element> rows[2], columns;
         for (size_t r = 0; r < a.size(); r++) {
             rows[r % 2].set(r / 2, warp.at<uint32_t>(a[r]));
@@ -142,14 +147,25 @@ template <class Element> static Action decode_wgmma(Decoder &d) {
         }
         for (size_t tile = 0; tile < sums.size() / 4; tile++) {
             for (int part = 0; part < PARTS; part++) {
-                uint32_t words[LANES];
+                const uint32_t first =
+                    start + (transposed ? part * stride + tile / GROUP * panel_stride +
+                                              tile % GROUP * PIECE_BYTES
+                                        : tile * stride + part * PIECE_BYTES);
+                uint16_t pieces[GROUP][GROUP];
                 for (int g = 0; g < GROUP; g++) {
-                    uint32_t address = start + tile * stride + g * ROW_BYTES + part * PIECE_BYTES;
+                    uint32_t address = first + g * ROW_BYTES;
                     address ^= address / ROW_BYTES % GROUP * PIECE_BYTES;
-                    memcpy(&words[g * GROUP_LANES],
+                    memcpy(pieces[g],
                            warp.memory(Space::SHARED, address, PIECE_BYTES, PIECE_BYTES, 0),
                            PIECE_BYTES);
                 }
+                for (int g = 0; transposed && g < GROUP; g++) {
+                    for (int other = 0; other < g; other++) {
+                        std::swap(pieces[g][other], pieces[other][g]);
+                    }
+                }
+                uint32_t words[LANES];
+                memcpy(words, pieces, sizeof words);
                 columns.set(part, words);
             }
             for (int h = 0; h < 2; h++) {
@@ -191,7 +207,10 @@ Action decode_mma(Decoder &d) {
         return [](Warp &, Mask) {};
     }
     if (d.is("wgmma")) {
-        return d.has("s8") ? decode_wgmma<S8>(d) : Action();
+        return d.has("s8")     ? decode_wgmma<S8>(d)
+               : d.has("f16")  ? decode_wgmma<Half<from_f16>>(d)
+               : d.has("bf16") ? decode_wgmma<Half<from_bf16>>(d)
+                               : Action();
     }
     return d.is("ldmatrix") ? decode_ldmatrix(d)
            : d.has("s4")    ? decode_mma_sync<S4>(d)

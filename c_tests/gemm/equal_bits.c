@@ -57,6 +57,19 @@ SECTION(rows_alone_and_in_batches) {
     }
 }
 
+/* On an H100 these take tiles of fewer rows or tokens, to fill their last wave. */
+SECTION(smaller_tiles) {
+    static const struct {
+        FormatId format;
+        int O;
+        int S;
+    } CASES[] = {{Q4_0, 4096, 512}, {Q4_K, 3300, 503}, {Q4_G64, 13000, 97}, {Q4, 4096, 512}};
+    for (int c = 0; c < (quick_run() || on_cpu_backend() ? 1 : COUNT_OF(CASES)); c++) {
+        SCOPED(free_layer) Layer layer = random_layer(GEMM, CASES[c].format, 512, CASES[c].O);
+        check_rows_alone(&ENTRIES[PIPE_GEMM], &layer, quick_run() ? 9 : CASES[c].S, 13);
+    }
+}
+
 static void check_group_members(TablePlan plan, const int *rows, bool pinned) {
     SCOPED(free_table) Table table = random_table(plan);
     AUTO_FREE float *x = random_floats(sum_of(rows, plan.count) * table.width);

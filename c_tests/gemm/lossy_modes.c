@@ -1,4 +1,4 @@
-/* The settings that trade accuracy for speed: int4 activations, and two limbs. */
+/* The settings that trade accuracy for speed: int4 activations, two limbs, and f16. */
 #include <strings.h>
 
 #include "support/support.h"
@@ -234,6 +234,69 @@ SECTION(floats_ignore_limbs) {
     check_limbs_ignored(FP8);
     check_limbs_ignored(F16);
     check_limbs_ignored(BF16);
+}
+
+/* Frees the layer and `x`. Only integer weights are rounded. */
+static void check_f16(Layer layer, float *x, int S, double tolerance) {
+    enum { MOST_EXACT_ROWS = 16 };
+    const Entry *entry = &ENTRIES[layer.kind == GEMM ? PIPE_GEMM : PIPE_MOE];
+    AUTO_FREE double *want = reference_layer(&layer, x, S);
+    AUTO_FREE float *exact = run_entry(entry, &layer, x, MOST_EXACT_ROWS);
+    set_option("COLI_CUDA_F16", "1");
+    AUTO_FREE float *few = run_entry(entry, &layer, x, MOST_EXACT_ROWS);
+    AUTO_FREE float *all = run_entry(entry, &layer, x, S);
+    set_option("COLI_CUDA_F16", NULL);
+    check_same_bits(few, exact, MOST_EXACT_ROWS, layer.outputs);
+    double error = check_close(all, want, S, layer.outputs, tolerance);
+    if (layer.matrices[0].format->exact) {
+        check_rounded_by_tier(error > GEMM_TOLERANCE);
+    }
+    free(x);
+    free_layer(&layer);
+}
+
+SECTION(f16_operands) {
+    static const int ROWS[] = {17, 40, 90, 128, 150};
+    /* The last has columns enough for split-K. */
+    static const int SHAPES[][2] = {{256, 530}, {832, 200}, {4352, 72}};
+    for (int i = 0; i < ALL_FORMAT_COUNT * COUNT_OF(SHAPES); i++) {
+        FormatId format = i / COUNT_OF(SHAPES);
+        const int *shape = SHAPES[i % COUNT_OF(SHAPES)];
+        int I = whole_blocks(format, shape[0]), S = ROWS[i % COUNT_OF(ROWS)];
+        if (!quick_skips(i, 4)) {
+            check_f16(random_layer(GEMM, format, I, shape[1]), random_floats(S * I), S,
+                      F16_TOLERANCE);
+        }
+    }
+    check_f16(random_layer(EXPERT, Q4_K, 512, 256), random_floats(70 * 512), 70,
+              F16_EXPERT_TOLERANCE);
+}
+
+SECTION(a_pinned_group_ignores_f16) {
+    SCOPED(free_layer) Layer layer = random_layer(EXPERT, Q4, WIDTH, HIDDEN);
+    set_option("COLI_CUDA_F16", "1");
+    check_rows_alone(&ENTRIES[GROUP_PINNED], &layer, 70, 23);
+    set_option("COLI_CUDA_F16", NULL);
+}
+
+/* Scales that rise along a row, far outside the f16 range, and in each row of activations one that
+ * dwarfs the rest on a group of zero weights. */
+SECTION(f16_operands_of_any_size) {
+    enum { GROUP = 32, GROUPS = 24, I = GROUP * GROUPS, O = 40, S = 70 };
+    static const double SIZES[] = {1e-25, 1, 1e20};
+    for (int size = 0; size < COUNT_OF(SIZES); size++) {
+        Matrix matrix = random_matrix(Q4_G32, I, O, 0);
+        float *scales = matrix.scales;
+        for (int i = 0; i < O * GROUPS; i++) {
+            scales[i] *= i % GROUPS == 0 ? 0 : SIZES[size] * ldexp(1, i % GROUPS + i / GROUPS % 3);
+        }
+        float *x = random_floats(S * I);
+        for (int row = 0; row < S; row++) {
+            x[row * I + row % GROUP] = 1e9;
+        }
+        multiply(x, S * I, 1 / SIZES[size]);
+        check_f16(gemm_of(matrix), x, S, F16_TOLERANCE);
+    }
 }
 
 TEST_MAIN(1)

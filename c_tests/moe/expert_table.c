@@ -241,6 +241,30 @@ SECTION(uneven_routings) {
     }
 }
 
+/* Tiles are chosen for the mean of the picks, here of 8 to 64 tokens or in f16 of 96. One expert
+ * gets them all, which is more than a job takes. */
+SECTION(one_busy_expert) {
+    static const FormatId FORMAT = Q4_0;
+    /* Experts and tokens. */
+    static const int CASES[][2] = {{30, 600},  {26, 520}, {14, 600},
+                                   {200, 600}, {90, 530}, {20, 600}};
+    for (int c = 0; c < (quick_run() ? 3 : COUNT_OF(CASES)); c++) {
+        TablePlan plan = {CASES[c][0], 2, 64, 224, &FORMAT, 1, false};
+        SCOPED(free_experts) Experts e = random_experts(plan, 0, SILU);
+        SCOPED(free_routing) Routing r = random_routing(&e.table, CASES[c][1], 1);
+        for (int pick = 0; pick < r.S; pick++) {
+            r.ids[pick] = 1;
+        }
+        check_layer(&e, &r, APART, 0);
+        AUTO_FREE float *exact = run(&e, &r, NO_RESIDUAL, r.S, 0);
+        AUTO_FREE double *want = widen(exact, r.S * plan.width);
+        set_option("COLI_CUDA_F16", "1");
+        AUTO_FREE float *rounded = run(&e, &r, NO_RESIDUAL, r.S, 0);
+        set_option("COLI_CUDA_F16", NULL);
+        check_close(rounded, want, r.S, plan.width, F16_EXPERT_TOLERANCE);
+    }
+}
+
 /* The sorted picks take turns with scratch: first only the hidden rows, and then the outputs too.
  */
 SECTION(long_prompts) {

@@ -14,6 +14,9 @@
 /* Limits on the relative L2 error against the f64 reference. */
 #define GEMM_TOLERANCE 1e-5
 #define ATTENTION_TOLERANCE 5e-5
+#define F16_TOLERANCE 1e-3
+/* For three products, and a gate between them. */
+#define F16_EXPERT_TOLERANCE 2e-3
 
 /* Fewer values than this can cancel by chance, so their relative error means little. */
 enum { MIN_MEASURED_VALUES = 16 };

@@ -27,6 +27,12 @@ bool on_cpu_backend(void) {
     return strcasecmp(environment("COLI_CUDA_BACKEND"), "cpu") == 0;
 }
 
+void check_rounded_by_tier(bool rounded) {
+    const char *tier = on_cpu_backend() ? "none" : environment("COLI_CUDA_TIER");
+    CHECK_THAT(!*tier || rounded == (strcasecmp(tier, "wgmma") == 0), "rounded=%d in tier %s",
+               rounded, tier);
+}
+
 bool quick_run(void) {
     return atoi(environment("COLI_TEST_QUICK")) != 0;
 }

@@ -43,6 +43,8 @@ bool reopen_as(const int *ordinals, int count);
 
 void set_option(const char *name, const char *value);
 bool on_cpu_backend(void);
+/* Checks whether a call that suits COLI_CUDA_F16 was rounded: only the wgmma tier does that. */
+void check_rounded_by_tier(bool rounded);
 
 /* Whether COLI_TEST_QUICK is set, and whether it drops a case: it keeps every `stride`th. */
 bool quick_run(void);

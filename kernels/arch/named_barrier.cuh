@@ -3,8 +3,12 @@
 
 #include "common/entry.cuh"
 
-// Waits for all of the block. Barrier 0 is left to `__syncthreads`, which all reach at one place.
-DEVICE void sync_block() { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
+// Waits for so many threads. Barrier 0 is left to `__syncthreads`, which all reach at one place.
+DEVICE void sync_threads(uint32_t count) {
+    asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory");
+}
+
+DEVICE void sync_block() { sync_threads(blockDim.x); }
 
 // Waits for the `Threads` threads of one of up to 14 groups.
 template <int Threads>

@@ -15,6 +15,7 @@
 
 #include "arch/named_barrier.cuh"
 #include "attention/kv_pipeline.cuh"
+#include "attention/tile_products.cuh"
 
 extern __shared__ uint4 attend_shared[];
 
@@ -26,6 +27,8 @@ class AttendSm80 {
     using Stage = typename Pipeline::Stage;
     using Keys = typename Pipeline::Keys;
     using Values = typename Pipeline::Values;
+    using Products =
+        std::conditional_t<Pipeline::kOnWgmma, WarpgroupProducts<Element>, WarpProducts<Element>>;
 
     // Only the absorbed form has tiles of different widths.
     static constexpr bool kAbsorbed = KeyWidth != ValueWidth;
@@ -105,14 +108,14 @@ class AttendSm80 {
     // scores, and then the merged splits.
     static DEVICE void consume(const AttentionParams& p, const Work& work) {
         constexpr int kScoreWarps = kTeamWarps > 1 ? ATTEND_THREADS / kLanes : 0;
-        WarpScores* scores = as<WarpScores>(as<Stage>(attend_shared) + p.stages);
+        WarpScores* scores = as<WarpScores>(Pipeline::stages_in(attend_shared) + p.stages);
         Merged* merged = as<SharedMerged>(scores + kScoreWarps)[threadIdx.x].rows;
         AttendSm80(p, work, merged).attend(load_queries(p, work));
     }
 
   private:
     DEVICE AttendSm80(const AttentionParams& p, const Work& work, Merged* merged)
-        : p_(p), work_(work), stages_(as<Stage>(attend_shared)), merged_(merged) {}
+        : p_(p), work_(work), stages_(Pipeline::stages_in(attend_shared)), merged_(merged) {}
 
     static DEVICE uint32_t team() { return threadIdx.x / (kTeamWarps * kLanes); }
     DEVICE uint32_t member() const { return warp_ % kTeamWarps; }
@@ -137,7 +140,9 @@ class AttendSm80 {
         const Tokens seen = begin_rows();
         for (uint32_t token = pipeline.first_token; token != pipeline.end_token; token += kTokens) {
             const Stage& stage = pipeline.next(token);
-            const bool is_seen = token + kTokens > seen.begin && token < seen.end;
+            // The warps of a warpgroup cannot skip a tile one by one.
+            const bool is_seen =
+                Pipeline::kOnWgmma || (token + kTokens > seen.begin && token < seen.end);
             Scores scores = {};
             if (is_seen) {
                 score(scores, stage);
@@ -235,7 +240,7 @@ class AttendSm80 {
         return queries;
     }
 
-    DEVICE void score(Scores& scores, const Stage& stage) const {
+    DEVICE void score(Scores& scores, const Stage& stage) {
         add_products(scores, key_queries_, stage.keys);
         if constexpr (kAbsorbed) {
             add_products(scores, value_queries_, stage.values);
@@ -252,25 +257,18 @@ class AttendSm80 {
     }
 
     template <class Tile>
-    DEVICE void add_products(Scores& scores, const Queries<Tile>& queries, const Tile& tile) const {
-        constexpr int kOctets = Queries<Tile>::kOctets;
-        Scores major = {};
-        Scores minor = {};
-#pragma unroll
-        for (int octet = 0; octet < kOctets; octet += 2) {
-#pragma unroll
-            for (int i = 0; i < kScoreTiles; i += 2) {
-                Mma::multiply(major + i, minor + i, queries.steps[octet / 2],
-                              tile.as_keys(8 * i, member() * kOctets + octet));
-            }
-        }
+    DEVICE void add_products(Scores& scores, Queries<Tile>& queries, const Tile& tile) const {
+        Scores major;
+        Scores minor;
+        Products::score(major, minor, queries.steps, tile, member() * queries.kOctets);
 #pragma unroll
         for (int i = 0; i < 4 * kScoreTiles; ++i) {
             const float row_factor = queries.factors[i % 4 / 2];
             const float factor =
                 kScaledTokens ? row_factor * tile.factor(i / 4 * 8, i) : row_factor;
             float& score = scores[i / 4][i % 4];
-            score = fmaf(major[i / 4][i % 4] + minor[i / 4][i % 4], factor, score);
+            const float high = major[i / 4][i % 4];
+            score = fmaf(Mma::kRounds ? high : high + minor[i / 4][i % 4], factor, score);
         }
     }
 
@@ -356,30 +354,26 @@ class AttendSm80 {
         const Blend blends[2] = {weigh(scores, 0, values, weights),
                                  Halves > 1 ? weigh(scores, 1, values, weights) : Blend{}};
         const auto rescales = [&](int half) { return started[half] && blends[half].kept != 1.0f; };
-        if (kScaledTokens && __any_sync(kAllLanes, rescales(0) || rescales(1))) {
+        if ((kScaledTokens || Mma::kRounds) && __any_sync(kAllLanes, rescales(0) || rescales(1))) {
 #pragma unroll
             for (int i = 0; i < 4 * kValueOctets; ++i) {
                 sums_[i / 4][i % 4] *= blends[i % 4 / 2].kept;
             }
         }
-        // Several chains of MMAs at a time hide each other's latency. The branch skips padding, and
-        // keeps ptxas from starting more chains than there are registers for.
-        constexpr int kChains = Values::kRunOctets;
+        if constexpr (Mma::kRounds) {
+            return Products::mix(sums_, weights, values, 0);
+        }
+        // The branch skips padding, and keeps ptxas from starting more chains of MMAs than there
+        // are registers for.
+        constexpr int kChains = Products::kValueOctets;
 #pragma unroll
         for (int first = 0; first < kValueOctets; first += kChains) {
             const uint32_t octet = member() * kValueOctets + first;
             if (octet * 8 >= p_.cache.values.width) {
                 break;
             }
-            float added[kChains][4] = {};
-#pragma unroll
-            for (int step = 0; step < kScoreTiles / 2; ++step) {
-#pragma unroll
-                for (int i = 0; i < kChains; i += 2) {
-                    Mma::multiply(added + i, added + i, weights[step],
-                                  values.as_values(16 * step, octet + i));
-                }
-            }
+            float added[kChains][4];
+            Products::mix(added, weights, values, octet);
 #pragma unroll
             for (int i = 0; i < 4 * kChains; ++i) {
                 const Blend blend = blends[i % 4 / 2];

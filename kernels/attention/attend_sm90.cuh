@@ -2,8 +2,9 @@
 //
 // Eight warps with rows take nearly all registers of an SM, so elsewhere they must also copy and
 // prepare the cache, while the tensor cores idle. Here `setmaxnreg` makes room for a third
-// warpgroup that does only that. There is also shared memory for the sums of earlier splits. The
-// arithmetic is the same, and so are the bits.
+// warpgroup that does only that. There is also shared memory for the sums of earlier splits, and
+// heads of up to 128 columns are multiplied by `wgmma`. The arithmetic is the same, and so are the
+// bits, except in the `rounding` kernels of `COLI_CUDA_F16`.
 #pragma once
 
 #include "arch/sm90.cuh"
@@ -28,7 +29,7 @@ DEVICE void attend_sm90(const AttentionParams& p) {
         Consumer::consume(p, work);
     } else {
         shrink_registers<kProducerRegisters>();
-        Producer pipeline(p, work, attend_shared, warp, kRowWarps);
+        Producer pipeline(p, work, Producer::stages_in(attend_shared), warp, kRowWarps);
         for (uint32_t token = pipeline.first_token; token != pipeline.end_token;
              token += Producer::kTokens) {
             pipeline.next(token);
@@ -57,6 +58,10 @@ KERNEL(attend_sm90_f16_512, AttentionParams, SPECIALIZED_THREADS, SPECIALIZED_SH
        attend_sm90<F16Element, 512>)
 KERNEL(attend_sm90_f16_absorbed, AttentionParams, SPECIALIZED_THREADS, SPECIALIZED_SHARED_BYTES, 1,
        attend_sm90<F16Element, MMA_MAX_ROPE, MAX_HEAD_WIDTH>)
+KERNEL(attend_sm90_rounding_64, AttentionParams, SPECIALIZED_THREADS, SPECIALIZED_SHARED_BYTES, 1,
+       attend_sm90<RoundingF16Element, 64>)
+KERNEL(attend_sm90_rounding_128, AttentionParams, SPECIALIZED_THREADS, SPECIALIZED_SHARED_BYTES, 1,
+       attend_sm90<RoundingF16Element, 128>)
 KERNEL(attend_sm90_bf16_64, AttentionParams, SPECIALIZED_THREADS, SPECIALIZED_SHARED_BYTES, 1,
        attend_sm90<Bf16Element, 64>)
 KERNEL(attend_sm90_bf16_128, AttentionParams, SPECIALIZED_THREADS, SPECIALIZED_SHARED_BYTES, 1,

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "arch/named_barrier.cuh"
+#include "arch/sm90.cuh"
 #include "attention/kv_tile.cuh"
 #include "attention/split_kv.cuh"
 
@@ -24,8 +25,10 @@ class KvPipeline {
     static constexpr int kTokens =
         kTokenBytes > LONG_TILE_TOKEN_BYTES ? SHORT_TILE_TOKENS : SPLIT_STEP_TOKENS;
     static_assert(kTokens <= kLanes);
-    using Keys = KvTile<Element, KeyWidth, kTokens>;
-    using Values = KvTile<Element, ValueWidth, kTokens>;
+    // A specialized block takes `wgmma` where a warp holds whole heads.
+    static constexpr bool kOnWgmma = Part != Role::kAny && ValueWidth <= ATTEND_WARP_COLS;
+    using Keys = KvTile<Element, KeyWidth, kTokens, kOnWgmma>;
+    using Values = KvTile<Element, ValueWidth, kTokens, kOnWgmma>;
 
     // A value that is not finite becomes zeros, and its key gets a factor of NaN. An MMA would
     // spread it to rows that give it a weight of zero. This way it reaches only the queries that
@@ -34,20 +37,26 @@ class KvPipeline {
         Keys keys;
         Values values;
     };
-    static_assert(sizeof(Stage) == kTokens * (kTokenBytes + STAGE_TOKEN_PADDING_BYTES));
+    static_assert(sizeof(Stage) ==
+                  kTokens * (kTokenBytes +
+                             (kOnWgmma ? WGMMA_TOKEN_PADDING_BYTES : STAGE_TOKEN_PADDING_BYTES)));
+
+    static DEVICE Stage* stages_in(uint4* shared) {
+        return kOnWgmma ? as<Stage>(first_atom(shared)) : as<Stage>(shared);
+    }
 
     // The tiles begin at multiples of their length.
     const uint32_t first_token;
     const uint32_t end_token;
 
     // Starts the first copies. The first `row_warps` warps consume.
-    DEVICE KvPipeline(const AttentionParams& p, const Work& work, void* stages, uint32_t warp,
+    DEVICE KvPipeline(const AttentionParams& p, const Work& work, Stage* stages, uint32_t warp,
                       uint32_t row_warps)
         : first_token(min(work.any.begin, work.any.end) / kTokens * kTokens),
           end_token(ceil_div(work.any.end, kTokens) * kTokens),
           p_(p),
           work_(work),
-          stages_(as<Stage>(stages)) {
+          stages_(stages) {
         const uint32_t warps = Part == Role::kAny ? blockDim.x / kLanes : kSpecializedWarps;
         const uint32_t others = row_warps < warps ? row_warps : 0;
         produces_ = Part == Role::kAny ? warp >= others : Part == Role::kProducer;
@@ -79,6 +88,9 @@ class KvPipeline {
             }
             await_oldest();
             prepare(stages_[ready_], token);
+            if constexpr (kOnWgmma) {
+                publish_to_async_units();
+            }
         }
         if (!lags_ || token == first_token) {
             sync_block();

@@ -4,11 +4,19 @@
 // a token before the MMAs is done by those same lanes, in place, so it needs no barrier. f32 is
 // split into a high and a low plane of f16. Each token has its own scale, so an outlier costs no
 // other token any bits.
+//
+// For `ldmatrix` a token is one padded row. For `wgmma` the tile is `Swizzled`: panels of 64
+// columns, in which each token has a line of 128 bytes.
 #pragma once
 
 #include "arch/cp_async.cuh"
 #include "arch/ldmatrix.cuh"
+#include "arch/wgmma.cuh"
 #include "attention/mma_operands.cuh"
+
+// Aligned runs of this many octets hold the columns that their numbers suggest.
+constexpr int kRunOctets = 4;
+constexpr int kPanelOctets = 8;
 
 // Unlike `fmaxf`, this keeps a NaN.
 DEVICE float max_or_nan(float a, float b) {
@@ -17,8 +25,8 @@ DEVICE float max_or_nan(float a, float b) {
     return larger;
 }
 
-template <class Element, int Width, int Tokens>
-class __align__(16) KvTile {
+template <class Element, int Width, int Tokens, bool Swizzled>
+class alignas(Swizzled ? kAtomBytes : kPieceBytes) KvTile {
     using Bits = typename Element::Bits;
     using B = typename Operands<Element>::B;
     static constexpr int kPlanes = Operands<Element>::kPlanes;
@@ -26,8 +34,6 @@ class __align__(16) KvTile {
   public:
     static constexpr int kOctets = Width / 8;
     static constexpr int kTokenLanes = ATTEND_THREADS / Tokens;
-    // Aligned runs of this many octets hold the columns that their numbers suggest.
-    static constexpr int kRunOctets = 4;
 
     // An octet of f32 is two vec4s that lie 16 columns apart, so that each copy takes whole
     // sectors.
@@ -133,6 +139,14 @@ class __align__(16) KvTile {
         return b;
     }
 
+    // For `wgmma`: a plane from a token and an octet on.
+    DEVICE SharedOperand operand(int plane, int token, int octet) const {
+        const int index = plane * kOctets + octet;
+        return SharedOperand(rows_, kAtomBytes, Tokens * sizeof(Row)) +
+               (index / kPanelOctets * Tokens + token) * sizeof(Row) +
+               index % kPanelOctets * kPieceBytes;
+    }
+
     // Of the lane's token in place `index` of an MMA's result for 8 tokens from `token` on.
     DEVICE float factor(uint32_t token, int index) const {
         const float2 pair = as<float2>(factors_ + token)[quad_lane()];
@@ -154,7 +168,11 @@ class __align__(16) KvTile {
     }
 
     DEVICE uint4& piece(uint32_t token, int plane, uint32_t octet) {
-        return rows_[token][plane * kOctets + octet];
+        const uint32_t index = plane * kOctets + octet;
+        if constexpr (Swizzled) {
+            return rows_[index / kPanelOctets * Tokens + token][(index ^ token) % kPanelOctets];
+        }
+        return rows_[token][index];
     }
 
     DEVICE void load_aligned(uint32_t token, const uint8_t* head, uint32_t width) {
@@ -185,7 +203,9 @@ class __align__(16) KvTile {
         }
     }
 
-    // A spare piece puts neighbouring tokens in different banks.
-    uint4 rows_[Tokens][kPlanes * kOctets + 1];
+    // Without the swizzle, a spare piece puts neighbouring tokens in different banks.
+    using Row = uint4[Swizzled ? kPanelOctets : kPlanes * kOctets + 1];
+
+    Row rows_[Swizzled ? kPlanes * kOctets / kPanelOctets * Tokens : Tokens];
     float factors_[Tokens];
 };

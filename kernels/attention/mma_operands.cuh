@@ -7,6 +7,8 @@
 //   f16    2 f16   2     queries and weights are scaled by a power of two
 //   bf16   3 bf16  3     that of f32
 //   f32    2 f16   3     each token is scaled as well
+//
+// Under `COLI_CUDA_F16`, an f16 cache may meet only the high parts, in one MMA.
 #pragma once
 
 #include <type_traits>
@@ -14,10 +16,13 @@
 #include "arch/mma_bf16.cuh"
 #include "attention/kv_view.cuh"
 
+struct RoundingF16Element : F16Element {};
+
 template <class Element>
 struct Operands {
+    static constexpr bool kRounds = std::is_same_v<Element, RoundingF16Element>;
     static constexpr bool kBf16 = std::is_same_v<Element, Bf16Element>;
-    static constexpr int kParts = kBf16 ? 3 : 2;
+    static constexpr int kParts = kBf16 ? 3 : kRounds ? 1 : 2;
     static constexpr int kPlanes = sizeof(typename Element::Bits) / sizeof(uint16_t);
 
     // 16 rows by 16 terms, largest part first.
@@ -34,6 +39,8 @@ struct Operands {
                     first = __fsub_rn(first, rounded.x);
                     second = __fsub_rn(second, rounded.y);
                 }
+            } else if constexpr (kRounds) {
+                parts[0][index] = pack_halves(first * factor, second * factor);
             } else {
                 const SplitPair pair(first, second, factor);
                 parts[0][index] = pair.high;

@@ -62,6 +62,18 @@ DEVICE float2 unpack_halves(uint32_t pair) {
     return values;
 }
 
+DEVICE uint32_t subtract_halves(uint32_t a, uint32_t b) {
+    uint32_t difference;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+    return difference;
+}
+
+DEVICE uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t sum;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+    return sum;
+}
+
 // Two values, as a register of high halves and one of low halves.
 struct SplitPair {
     uint32_t high;

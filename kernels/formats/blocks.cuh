@@ -35,6 +35,7 @@ struct SymmetricBlocks : BlockFormat<C> {
 
     static constexpr uint32_t kScaledSteps = 0b11;
     static constexpr int kOperandFactor = 1 << (8 - kBits);
+    static constexpr bool kNarrow = kBits == 4;
 
     static DEVICE uint32_t source_code(const SourceRow& row, uint32_t col) {
         return Base::source_code(row, col) ^ (kBits < 8 ? 1u << (kBits - 1) : 0);
@@ -56,29 +57,19 @@ struct SymmetricBlocks : BlockFormat<C> {
     }
 };
 
-// With offsets, which are the scales of two more steps whose operands are all one.
+// With offsets.
 template <Coding C>
-struct OffsetBlocks : BlockFormat<C> {
-    using Base = BlockFormat<C>;
-
-    static constexpr int kSteps = 2 * kTileSteps;
-    static constexpr uint32_t kScaledSteps = 0b1111;
-
-    static DEVICE Fragments<kSteps> unpack(const Codes<Base::kBits>& codes, uint2) {
-        return each_fragment<kSteps>([&](int fragment) {
-            return fragment < kTileFragments ? Base::bytes(codes, fragment) : kEachByte;
-        });
+struct OffsetBlocks : OffsetCodes<OffsetBlocks<C>, BlockFormat<C>> {
+    static DEVICE uint32_t source_code(const SourceRow& row, uint32_t col) {
+        return BlockFormat<C>::source_code(row, col) ^ OffsetBlocks::kCentre;
     }
 
     static DEVICE float scale(RowScales scales, int step) {
-        return half_value((step % 2 ? scales.second : scales.first) >> (step / 2 * 16));
+        return half_value(step ? scales.second : scales.first);
     }
 
-    static DEVICE AffineWeights::Raw fetch(const Matrix& matrix, uint32_t row, uint32_t col) {
-        const RowScales scales = fetch_scales<OffsetBlocks>(matrix, row, col);
-        const int step = col / kStepCols % 2;
-        return {Base::fetch_bytes(matrix, row, col), scale(scales, step),
-                scale(scales, kTileSteps + step)};
+    static DEVICE float source_offset(RowScales scales, int step) {
+        return half_value((step ? scales.second : scales.first) >> 16);
     }
 };
 

@@ -57,6 +57,7 @@ struct E8With : TiledFormat<Coding::E8> {
     static constexpr int kSignWord = 2;
     static constexpr int kScaleShift = 24;
     static constexpr int kGridEntries = 256;
+    static constexpr bool kScalesInCodes = true;
     static constexpr bool kSlowToUnpack = true;
 
     template <class>

@@ -3,6 +3,7 @@
 //   repack   `source_code`, `source_scale`: what becomes of the caller's bytes, once, at upload
 //   unpack   a lane's codes as MMA operands, in the main loop
 //   scale    the factor on the sums of those operands
+//   offset   if it has `kOffsetCols`: the factor on the sum of the activations of so many columns
 //   dequant  one `place` of a vec4 as a float, once `fetch` has loaded the vec4 around a column:
 //            for the f32 kernels and outliers
 #pragma once
@@ -91,11 +92,16 @@ struct TiledFormat : Listed<C> {
     static constexpr uint32_t kScaledSteps = 0b10;
     // An operand times its scale is the weight times this.
     static constexpr int kOperandFactor = 1;
+    // Whether operands are signed nibbles at the top of a byte, in runs of 32 with scales in the
+    // f16 range. The sums of a run's three limbs then fit one integer: see `NarrowCodes`.
+    static constexpr bool kNarrow = false;
     // Whether its operands are f16 or bf16, and meet activations that are a high and a low f16.
     static constexpr bool kHalves = false;
     static constexpr bool kBf16 = false;
     // Whether a record is one float for all rows.
     static constexpr bool kSharedScale = false;
+    // Whether `sub_scales` takes them from the codes.
+    static constexpr bool kScalesInCodes = false;
     // Whether unpacking a tile takes about as long as reading it.
     static constexpr bool kSlowToUnpack = false;
     // Whether scale bytes of zero make a scale of zero.
@@ -139,6 +145,10 @@ struct TiledFormat : Listed<C> {
 
 template <class Format>
 constexpr bool kGrouped = Format::kScaledSteps != 0;
+
+// The offsets of a row in one tile.
+template <class Format>
+constexpr int kOffsetRuns = Format::kOffsetCols > 0 ? TILE_COLS / Format::kOffsetCols : 0;
 
 template <class Format>
 __host__ __device__ constexpr bool scale_follows(int step) {

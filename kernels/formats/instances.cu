@@ -55,15 +55,20 @@ KERNEL(gemm_sm80_s4, GemmParams, MMA_THREADS, MMA_SHARED_BYTES, 1, GemmSm80<Form
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(KERNELS_HALVES)
 #include "gemm/gemm_sm90.cuh"
 #include "gemm/gemv_ring.cuh"
+#include "gemm/sm90_loops.cuh"
+#include "gemm/sm90_rounding_loop.cuh"
 
 KERNEL(gemv_fused_sm90, FusedGemvParams, FUSED_GEMV_THREADS, RING_SHARED_BYTES, 2,
        fused_linear<Format, GemvRing<Format, Mma>>)
 KERNEL(gemv_experts_sm90, FusedExpertsParams, FUSED_GEMV_THREADS, RING_SHARED_BYTES, 2,
        FusedExperts<Format, GemvRing<Format, Mma>>::run)
-KERNEL(gemm_sm90, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1, GemmSm90<Format, 3>::run)
+KERNEL(gemm_sm90, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
+       GemmSm90<Format, ExactLoop<Format, 3>>::run)
+KERNEL(gemm_sm90_rounding, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
+       GemmSm90<Format, RoundingLoop<Format>>::run)
 #if defined(KERNELS_TWOLIMBS) || defined(KERNELS_INT4)
 KERNEL(gemm_sm90_two_limbs, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
-       GemmSm90<Format, 2>::run)
+       GemmSm90<Format, ExactLoop<Format, 2>>::run)
 #endif
 #endif
 #endif

@@ -1,7 +1,7 @@
 // GGUF's K-quants: blocks of 256 with an f16 scale, and small integer scales for every 16 or 32.
 //
 // Where a code times its sub-scale fits a byte, that is the operand, and one scale covers the tile.
-// Minimums are the operands of two more steps, with the block's second f16, negated, as the scale.
+// An offset is a small integer minimum times the block's second f16, negated.
 #pragma once
 
 #include "formats/planes.cuh"
@@ -32,9 +32,6 @@ struct KQuant : PlanarFormat<C> {
 
 // A byte for every 16 columns: the sub-scale in its low nibble, and the minimum in its high one.
 struct Q2K : KQuant<Coding::Q2K, 84, 80> {
-    static constexpr int kSteps = 2 * kTileSteps;
-    static constexpr uint32_t kScaledSteps = 0b1010;
-
     static DEVICE uint32_t source_code(const SourceRow& row, uint32_t col) {
         return row.striped(block(col) + 16, col % kBlockCols, 2, 32);
     }
@@ -46,23 +43,23 @@ struct Q2K : KQuant<Coding::Q2K, 84, 80> {
     static DEVICE Fragments<kSteps> unpack(const Codes<kBits>& codes, uint2 sub_scales) {
         constexpr uint32_t kNibbles = 0xf * kEachByte;
         return each_fragment<kSteps>([&](int fragment) {
-            const uint32_t word = of_row(sub_scales, fragment);
-            return fragment < kTileFragments
-                       ? bytes(codes, fragment) * byte_of(word & kNibbles, run(fragment))
-                       : __byte_perm(word >> 4 & kNibbles, 0, 0x1111 * run(fragment));
+            return bytes(codes, fragment) *
+                   byte_of(of_row(sub_scales, fragment) & kNibbles, run(fragment));
         });
     }
 
-    static DEVICE float scale(RowScales scales, int step) {
-        return step < kTileSteps ? block_scale(scales) : minimum_scale(scales);
+    static DEVICE float scale(RowScales scales, int) { return block_scale(scales); }
+
+    static DEVICE float offset(RowScales scales, int run) {
+        return minimum_scale(scales) * field_value<4>(scales.sub_scales, 2 * run + 1, 0);
     }
 
     static DEVICE Raw fetch(const Matrix& matrix, uint32_t row, uint32_t col) {
         const RowScales scales = fetch_scales<Q2K>(matrix, row, col);
-        const uint32_t nibble = 2 * run_of_col(col);
+        const uint32_t run = run_of_col(col);
         return {fetch_bytes(matrix, row, col),
-                block_scale(scales) * field_value<4>(scales.sub_scales, nibble, 0),
-                minimum_scale(scales) * field_value<4>(scales.sub_scales, nibble + 1, 0)};
+                block_scale(scales) * field_value<4>(scales.sub_scales, 2 * run, 0),
+                offset(scales, run)};
     }
 
   private:
@@ -117,27 +114,26 @@ struct Q3K : KQuant<Coding::Q3K, 110, 108> {
 // Q4_K and Q5_K: six bits of sub-scale and six of minimum for every 32 columns. A tile's fields are
 // its two sub-scales, and then its two minimums.
 template <Coding C, uint64_t BlockBytes>
-struct KQuantOf32 : KQuant<C, BlockBytes, 0> {
+struct KQuantOf32 : OffsetCodes<KQuantOf32<C, BlockBytes>, KQuant<C, BlockBytes, 0>> {
     using Base = KQuant<C, BlockBytes, 0>;
     using Base::kBits;
     using Base::kBlockCols;
 
-    static constexpr int kSteps = 2 * kTileSteps;
-    static constexpr uint32_t kScaledSteps = 0b1011;
     static constexpr int kFieldBits = 6;
 
     static DEVICE uint32_t source_code(const SourceRow& row, uint32_t col) {
         const uint32_t index = col % kBlockCols;
         const uint32_t low =
             row.striped(Base::block(col) + BlockBytes - kBlockCols / 2, index, 4, 32);
-        return kBits == 5 ? row.striped(Base::block(col) + 16, index, 1, 32) << 4 | low : low;
+        return kBits == 5 ? row.striped(Base::block(col) + 16, index, 1, 32) << 4 | low
+                          : low ^ KQuantOf32::kCentre;
     }
 
     // Four bytes hold the first four sub-scales, and four the minimums. The last four of each have
     // their top bits there too, and their nibbles in four more bytes.
     static DEVICE uint32_t source_sub_scales(const SourceRow& row, uint32_t col) {
         uint32_t fields = 0;
-        for (uint32_t i = 0; i < kSteps; ++i) {
+        for (uint32_t i = 0; i < 2 * kTileSteps; ++i) {
             const uint32_t index = col % kBlockCols / kStepCols + i % 2;
             const uint64_t first = Base::block(col) + 4 + index % 4;
             const uint32_t byte = row[first + i / 2 * 4];
@@ -147,25 +143,12 @@ struct KQuantOf32 : KQuant<C, BlockBytes, 0> {
         return fields;
     }
 
-    static DEVICE Fragments<kSteps> unpack(const Codes<kBits>& codes, uint2 sub_scales) {
-        return each_fragment<kSteps>([&](int fragment) {
-            return fragment < kTileFragments
-                       ? Base::bytes(codes, fragment)
-                       : bit_field<kFieldBits>(Base::of_row(sub_scales, fragment), fragment / 4) *
-                             kEachByte;
-        });
-    }
-
     static DEVICE float scale(RowScales scales, int step) {
-        return step < kTileSteps ? Base::block_scale(scales) * field(scales, step)
-                                 : Base::minimum_scale(scales);
+        return Base::block_scale(scales) * field(scales, step);
     }
 
-    static DEVICE AffineWeights::Raw fetch(const Matrix& matrix, uint32_t row, uint32_t col) {
-        const RowScales scales = fetch_scales<KQuantOf32>(matrix, row, col);
-        const uint32_t step = col / kStepCols % 2;
-        return {Base::fetch_bytes(matrix, row, col), scale(scales, step),
-                Base::minimum_scale(scales) * field(scales, kTileSteps + step)};
+    static DEVICE float source_offset(RowScales scales, int step) {
+        return Base::minimum_scale(scales) * field(scales, kTileSteps + step);
     }
 
   private:

@@ -42,13 +42,14 @@ enum class Coding : uint32_t {
 template <Coding C>
 struct Listed;
 
-#define FORMAT(name, header, kernels, bits, group_cols, scale_bytes, sub_scale_bits) \
-    template <>                                                                      \
-    struct Listed<Coding::name> {                                                    \
-        static constexpr int kBits = bits;                                           \
-        static constexpr int kGroupCols = group_cols;                                \
-        static constexpr int kScaleBytes = scale_bytes;                              \
-        static constexpr int kSubScaleBits = sub_scale_bits;                         \
+#define FORMAT(name, header, kernels, bits, group_cols, scale_bytes, sub_scale_bits, offset_cols) \
+    template <>                                                                                   \
+    struct Listed<Coding::name> {                                                                 \
+        static constexpr int kBits = bits;                                                        \
+        static constexpr int kGroupCols = group_cols;                                             \
+        static constexpr int kScaleBytes = scale_bytes;                                           \
+        static constexpr int kOffsetCols = offset_cols;                                           \
+        static constexpr int kSubScaleBits = sub_scale_bits;                                      \
     };
 #include "formats/list.h"
 #undef FORMAT

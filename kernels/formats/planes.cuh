@@ -60,3 +60,35 @@ struct PlanarFormat : TiledFormat<C>, AffineWeights {
         return (from >= to ? word >> (from - to) : word << (to - from)) & byte_mask(Bits) << to;
     }
 };
+
+// Unsigned codes with a scale and an offset for every 32 columns, which `Self` gives as `scale` and
+// `source_offset`. Nibbles are centred, which makes them narrow, and their offset makes up for
+// that.
+template <class Self, class Planar>
+struct OffsetCodes : Planar {
+    using Planar::kBits;
+
+    static constexpr uint32_t kScaledSteps = 0b11;
+    static constexpr bool kNarrow = kBits == 4;
+    static constexpr int kShift = kNarrow ? 8 - kBits : 0;
+    static constexpr int kOperandFactor = 1 << kShift;
+    // Flipping this bit of a code subtracts it, in two's complement.
+    static constexpr uint32_t kCentre = kNarrow ? 1 << (kBits - 1) : 0;
+
+    static DEVICE Fragments<kTileSteps> unpack(const Codes<kBits>& codes, uint2) {
+        return each_fragment<kTileSteps>(
+            [&](int fragment) { return Planar::template bytes<kShift>(codes, fragment); });
+    }
+
+    static DEVICE float offset(RowScales scales, int step) {
+        const float stored = Self::source_offset(scales, step);
+        return kNarrow ? fmaf(Self::scale(scales, step), kCentre, stored) : stored;
+    }
+
+    static DEVICE AffineWeights::Raw fetch(const Matrix& matrix, uint32_t row, uint32_t col) {
+        const RowScales scales = fetch_scales<Self>(matrix, row, col);
+        const int step = col / kStepCols % 2;
+        return {Planar::fetch_bytes(matrix, row, col) ^ kCentre * kEachByte,
+                Self::scale(scales, step), Self::source_offset(scales, step)};
+    }
+};

@@ -13,19 +13,49 @@ constexpr int kLaneOutputs = 4;
 template <class Format>
 using RowFactors = typename Tile<Format, 2>::Factors;
 
+// The sum of one limb, or zero for a limb that is left out.
 template <int Limbs>
-struct LimbSums {
-    int limb[Limbs][kLaneOutputs] = {};
+DEVICE int limb_sum(const int (&sums)[Limbs][kLaneOutputs], int limb, int output) {
+    return limb < Limbs ? sums[limb][output] : 0;
+}
 
-    DEVICE int at(int index, int output) const { return index < Limbs ? limb[index][output] : 0; }
+// With a narrow format's codes as they are, a run's whole sum stays below 32 x 8 x 127 x 2^16 <
+// 2^31, and is converted to a float once instead of in two parts. Both ways round the same exact
+// sum.
+struct NarrowCodes {
+    static constexpr int kShift = 4;
+
+    // Makes operands of the codes themselves, and moves their factor and the limbs' unit to the
+    // scales.
+    template <class Factors>
+    static DEVICE void lower(Fragments<kTileSteps>& a, Factors& factors) {
+        constexpr uint32_t kZeros = kByteSigns - (kByteSigns >> kShift);
+        a = each_fragment<kTileSteps>([&](int fragment) {
+            const uint32_t offset_codes =
+                (a.step[fragment / 4][fragment % 4] ^ kByteSigns) >> kShift;
+            return (offset_codes + kZeros) ^ kByteSigns;
+        });
+#pragma unroll
+        for (int i = 0; i < 2 * kTileSteps; ++i) {
+            factors.of[i / 2][i % 2] *= (1 << kShift) * kTopLimbUnit;
+        }
+    }
 };
+
+// Lowering the codes pays from two token groups on.
+template <class Format, int Groups>
+constexpr bool kLowersCodes = Format::kNarrow&& Groups > 1;
 
 template <class Format, int Limbs, bool Grouped = kGrouped<Format>>
 struct Accumulator;
 
 // Good for 131,071 columns, after which the 32-bit sums could overflow.
 template <class Format, int Limbs>
-struct Accumulator<Format, Limbs, false> : LimbSums<Limbs> {
+struct Accumulator<Format, Limbs, false> {
+    static constexpr bool kFloats = false;
+
+    int limb[Limbs][kLaneOutputs] = {};
+
     template <class Mma>
     DEVICE void add_tile(const Fragments<Format::kSteps>& a, const uint4 (&b)[Limbs],
                          const RowFactors<Format>&) {
@@ -33,7 +63,7 @@ struct Accumulator<Format, Limbs, false> : LimbSums<Limbs> {
         for (int step = 0; step < kTileSteps; ++step) {
 #pragma unroll
             for (int index = 0; index < Limbs; ++index) {
-                Mma::multiply(this->limb[index], a.step[step], step, b[index]);
+                Mma::multiply(limb[index], a.step[step], step, b[index]);
             }
         }
     }
@@ -41,23 +71,46 @@ struct Accumulator<Format, Limbs, false> : LimbSums<Limbs> {
     DEVICE void next_segment() {}
 
     DEVICE uint64_t partial(int output) const {
-        return int64_t{this->at(0, output)} * kTopLimbWeight + int64_t{this->at(1, output)} * 256 +
-               this->at(2, output);
+        return int64_t{limb_sum(limb, 0, output)} * kTopLimbWeight +
+               int64_t{limb_sum(limb, 1, output)} * 256 + limb_sum(limb, 2, output);
     }
 };
 
 template <class Format, int Limbs>
 struct Accumulator<Format, Limbs, true> {
+    static constexpr bool kFloats = true;
+
     float earlier[kLaneOutputs] = {};
     float segment[kLaneOutputs] = {};
 
-    // `scales` are those of the lane's two rows.
-    DEVICE void add_scaled(const LimbSums<Limbs>& sums, const float (&scales)[2]) {
+    // `scales` are those of the lane's two rows. `Lowered` is for `NarrowCodes`.
+    template <bool Lowered>
+    DEVICE void add_scaled(const int (&sums)[Limbs][kLaneOutputs], const float (&scales)[2]) {
 #pragma unroll
         for (int output = 0; output < kLaneOutputs; ++output) {
-            const int lower = sums.at(1, output) * 256 + sums.at(2, output);
-            segment[output] =
-                add_group(segment[output], sums.at(0, output), lower, scales[output / 2]);
+            const int top = limb_sum(sums, 0, output);
+            const int lower = limb_sum(sums, 1, output) * 256 + limb_sum(sums, 2, output);
+            const int whole = static_cast<uint32_t>(top) * kTopLimbWeight + lower;
+            const float sum = Lowered ? static_cast<float>(whole) : group_sum(top, lower);
+            segment[output] = fmaf(sum, scales[output / 2], segment[output]);
+        }
+    }
+
+    // `group_sums` are the token group's run sums for a stage.
+    DEVICE void add_offsets(const uint8_t* group_sums, int tile,
+                            const RowFactors<Format>& factors) {
+        using Sums = RunSums<Format::kOffsetCols>;
+        struct alignas(sizeof(uint4)) TokenPair {
+            Sums tokens[2];
+        };
+        if constexpr (Format::kOffsetCols > 0) {
+            const TokenPair pair =
+                as<TokenPair>(group_sums + tile * Sums::kGroupBytes)[quad_lane()];
+#pragma unroll
+            for (int output = 0; output < kLaneOutputs; ++output) {
+                segment[output] = add_run_sums(segment[output], pair.tokens[output % 2],
+                                               factors.offsets, output / 2);
+            }
         }
     }
 
@@ -78,16 +131,17 @@ struct Accumulator<Format, Limbs, true> {
     template <class Mma>
     DEVICE void add_tile(const Fragments<Format::kSteps>& a, const uint4 (&b)[Limbs],
                          const RowFactors<Format>& factors) {
-        LimbSums<Limbs> sums;
+        int sums[Limbs][kLaneOutputs] = {};
 #pragma unroll
         for (int step = 0; step < Format::kSteps; ++step) {
 #pragma unroll
             for (int index = 0; index < Limbs; ++index) {
-                Mma::multiply(sums.limb[index], a.step[step], step, b[index]);
+                Mma::multiply(sums[index], a.step[step], step, b[index]);
             }
             if (scale_follows<Format>(step)) {
-                add_scaled(sums, factors.of[step]);
-                sums = {};
+                add_scaled<kLowersCodes<Format, MMA_BLOCK_TOKENS / GROUP_TOKENS>>(sums,
+                                                                                  factors.of[step]);
+                memset(sums, 0, sizeof sums);
             }
         }
     }

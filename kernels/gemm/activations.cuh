@@ -5,7 +5,7 @@
 // zero. Each row has a slot, and eight slots form a token group. Limbs are stored in lines of 128
 // columns:
 //
-//   [token group][stage][limb][8 tokens][128 bytes]
+//   [token group][stage]([limb][8 tokens][128 bytes], run sums)
 //
 // Within a line, `SwizzledLimbs` is the 128-byte swizzle that wgmma and ldmatrix read without bank
 // conflicts, so tiled kernels copy lines to shared memory unchanged. `LaneLimbs` puts the four B
@@ -15,18 +15,25 @@
 // f16 operands meet halves instead: the scaled value as a high and a low one. The `Halves` orders
 // have four planes in the place of the three limbs. Where a limb's word holds four columns, theirs
 // hold the high halves of the first two, those of the last two, and then the low halves likewise.
+// `RoundedHalves` has only the first two.
+//
+// A format's offsets meet run sums: those of a token's rounded values over 32 or 16 columns, as
+// floats in top limbs. A stage has the longer runs and then the shorter, each as
+// [tile][token][run].
 #pragma once
 
-#include "common/common.cuh"
+#include "formats/layout.cuh"
 
 constexpr int kLimbPlaneBytes = GROUP_TOKENS * STAGE_COLS;
 constexpr int kSwizzleBytes = 16;
+constexpr int kLongRunCols = 32;
+constexpr int kShortRunCols = 16;
 constexpr int kTopLimbWeight = 65536;
 constexpr float kTopLimbUnit = 1.0f / kTopLimbWeight;
 
 DEVICE uint64_t group_stage_offset(uint32_t group, uint32_t stage, uint32_t stages,
                                    uint32_t planes) {
-    return (uint64_t{group} * stages + stage) * (planes * kLimbPlaneBytes);
+    return (uint64_t{group} * stages + stage) * (planes * kLimbPlaneBytes + RUN_SUM_BYTES);
 }
 
 DEVICE uint64_t float_slot_offset(uint32_t slot, uint32_t stages) {
@@ -42,27 +49,57 @@ DEVICE uint32_t lane_position(uint32_t col) {
     return col / TILE_COLS * TILE_COLS + col % 16 / 4 * 16 + col % TILE_COLS / 16 * 4;
 }
 
-// The strides of a token's planes: in a token group, and alone in the fused GEMV's shared memory,
-// where a tile's planes are neighbours so that they lie in different banks.
-template <int Count>
+// A token's run sums for one tile.
+template <int Cols>
+struct alignas(TILE_COLS / Cols * sizeof(float)) RunSums {
+    float of[TILE_COLS / Cols];
+
+    // The bytes of a token group's for one tile, and where the first tile's start among a stage's.
+    static constexpr int kGroupBytes = GROUP_TOKENS * sizeof of;
+    static constexpr int kStart = Cols == kLongRunCols ? 0 : kStageTiles * kGroupBytes / 2;
+    static_assert(kStart + kStageTiles * kGroupBytes <= RUN_SUM_BYTES);
+};
+
+template <>
+struct RunSums<0> {
+    static constexpr int kGroupBytes = 0;
+    static constexpr int kStart = 0;
+};
+
+// The strides of a token's planes and run sums: in a token group, and alone in the fused GEMV's
+// shared memory, where a tile's planes are neighbours so that they lie in different banks.
+template <int Count, int OffsetCols = 0>
 struct GroupPlanes {
+    using Sums = RunSums<OffsetCols>;
+
     static constexpr int kCount = Count;
     static constexpr int kPlaneBytes = kLimbPlaneBytes;
     static constexpr int kTileBytes = TILE_COLS;
-    static constexpr int kStageBytes = Count * kLimbPlaneBytes;
+    static constexpr int kStageBytes = Count * kLimbPlaneBytes + RUN_SUM_BYTES;
+    // From the start of a stage to the first token's sums, and from there to the next tile's.
+    static constexpr int kSumsOffset = Count * kLimbPlaneBytes + Sums::kStart;
+    static constexpr int kSumsTileBytes = Sums::kGroupBytes;
 };
 
-template <int Count>
+template <int Count, int OffsetCols>
 struct TokenPlanes {
+    using Sums = RunSums<OffsetCols>;
+
     static constexpr int kCount = Count;
     static constexpr int kPlaneBytes = TILE_COLS;
-    static constexpr int kTileBytes = Count * TILE_COLS;
-    static constexpr int kStageBytes = Count * STAGE_COLS;
+    static constexpr int kTileBytes =
+        Count * TILE_COLS + (OffsetCols > 0 ? TOKEN_RUN_SUM_BYTES : 0);
+    static constexpr int kStageBytes = kStageTiles * kTileBytes;
+    static constexpr int kSumsOffset = Count * TILE_COLS;
+    static constexpr int kSumsTileBytes = kTileBytes;
 };
 
 // The planes that a format multiplies.
 template <class Format>
 constexpr int kPlanes = Format::kHalves ? HALF_PLANES : MAX_LIMBS;
+
+template <class Format>
+using FusedPlanes = TokenPlanes<kPlanes<Format>, Format::kOffsetCols>;
 
 // A slot's amax is stored negated if it has outliers, so that other rows pay no further load.
 DEVICE bool has_outliers(float stored_amax) { return stored_amax < 0.0f; }

@@ -19,7 +19,7 @@ DEVICE bool arrives_last(uint32_t* count, uint32_t expected) {
     return __shfl_sync(kAllLanes, before, 0) == expected - 1;
 }
 
-// Ends one row tile. `index` is its place among the block's `RowTiles`.
+// Ends one row tile. `index` is its place among the block's, which are at most `RowTiles`.
 template <class Format, int RowTiles, int BlockGroups, int OperandFactor>
 class Epilogue {
   public:
@@ -33,25 +33,34 @@ class Epilogue {
             scales_ = __ldg(as<float2>(record) + quad_id());
         }
         pdl_wait();
-        if (2 * lane_id() < work.tokens) {
-            amaxes_ = as<float2>(p.amaxes + work.first_slot)[lane_id()];
+#pragma unroll
+        for (int i = 0; i < kAmaxPairs; ++i) {
+            if (2 * (i * kLanes + lane_id()) < work.tokens) {
+                amaxes_[i] = as<float2>(p.amaxes + work.first_slot)[i * kLanes + lane_id()];
+            }
         }
     }
 
-    template <class Sums, int Groups>
-    DEVICE void finish(const Sums (&sums)[Groups], const Outliers& outliers) const {
-        if (row_tile() >= row_tiles(p_.layout)) {
-            return;
-        }
+    // If any token of the tile has outliers, every warp calls `gather`, while it holds few
+    // registers.
+    template <class Sums, int Groups, class Gather>
+    DEVICE void finish(const Sums (&sums)[Groups], const Outliers& outliers, Gather gather) const {
+        const bool present = row_tile() < row_tiles(p_.layout);
         float totals[Groups][kLaneOutputs];
-        if (p_.splits == 1) {
 #pragma unroll
-            for (int i = 0; i < Groups * kLaneOutputs; ++i) {
-                Total<kGrouped<Format>> total;
-                total.add(sums[i / kLaneOutputs].partial(i % kLaneOutputs));
-                totals[i / kLaneOutputs][i % kLaneOutputs] = total.in_top_limbs();
-            }
-        } else if (!add_splits(sums, totals)) {
+        for (int i = 0; i < Groups * kLaneOutputs; ++i) {
+            Total<Sums::kFloats> total;
+            total.add(sums[i / kLaneOutputs].partial(i % kLaneOutputs));
+            totals[i / kLaneOutputs][i % kLaneOutputs] = total.in_top_limbs();
+        }
+        if (present && p_.splits > 1) {
+            leave_partials(sums);
+        }
+        const bool any_outliers = has_any_outliers();
+        if (__builtin_expect(any_outliers, false)) {
+            gather();
+        }
+        if (!present || (p_.splits > 1 && !add_splits<Sums>(totals))) {
             return;
         }
         float2 outputs[2 * Groups];
@@ -61,7 +70,7 @@ class Epilogue {
                 result<OperandFactor>(p_.unit, totals[i / 2][i % 2], scales_.x, amax(i)),
                 result<OperandFactor>(p_.unit, totals[i / 2][2 + i % 2], scales_.y, amax(i))};
         }
-        if (__any_sync(kAllLanes, has_outliers(amaxes_.x) || has_outliers(amaxes_.y))) {
+        if (any_outliers) {
 #pragma unroll
             for (int i = 0; i < 2 * Groups; ++i) {
                 const float2 sum = outliers.of(token(i), index_);
@@ -74,30 +83,47 @@ class Epilogue {
     }
 
   private:
-    DEVICE uint32_t row_tile() const { return work_.row_block * RowTiles + index_; }
+    static constexpr int kAmaxPairs = ceil_div(BlockGroups * GROUP_TOKENS, 2 * kLanes);
+
+    DEVICE uint32_t row_tile() const { return work_.first_row_tile(p_) + index_; }
     DEVICE uint32_t meeting() const { return work_.tile * RowTiles + index_; }
 
     // A lane's `i`th token, and its amax. For a whole warp.
     static DEVICE uint32_t token(int i) { return i / 2 * GROUP_TOKENS + 2 * quad_lane() + i % 2; }
     DEVICE float amax(int i) const {
-        return __shfl_sync(kAllLanes, i % 2 ? amaxes_.y : amaxes_.x, token(i) / 2);
+        const float2 pair = amaxes_[i / 2 * GROUP_TOKENS / (2 * kLanes)];
+        return __shfl_sync(kAllLanes, i % 2 ? pair.y : pair.x, token(i) / 2 % kLanes);
+    }
+
+    DEVICE bool has_any_outliers() const {
+        bool any = false;
+#pragma unroll
+        for (const float2 pair : amaxes_) {
+            any |= has_outliers(pair.x) || has_outliers(pair.y);
+        }
+        return __any_sync(kAllLanes, any);
+    }
+
+    // For each split, token group and row of a lane: the sums of its two tokens.
+    DEVICE auto* partials() const {
+        using Partials = ulonglong2[BlockGroups][2][kLanes];
+        return as<Partials>(as<ulonglong2>(p_.partials) + lane_id()) + meeting() * p_.splits;
+    }
+
+    template <class Sums, int Groups>
+    DEVICE void leave_partials(const Sums (&sums)[Groups]) const {
+#pragma unroll
+        for (int i = 0; i < 2 * Groups; ++i) {
+            if (i / 2 < work_.groups()) {
+                *partials()[work_.split][i / 2][i % 2] = {sums[i / 2].partial(i % 2 * 2),
+                                                          sums[i / 2].partial(i % 2 * 2 + 1)};
+            }
+        }
     }
 
     // True for the split that finishes last, which gets the totals.
     template <class Sums, int Groups>
-    DEVICE bool add_splits(const Sums (&sums)[Groups],
-                           float (&totals)[Groups][kLaneOutputs]) const {
-        // For each split, token group and row of a lane: the sums of its two tokens.
-        using Partials = ulonglong2[BlockGroups][2][kLanes];
-        Partials* partials =
-            as<Partials>(as<ulonglong2>(p_.partials) + lane_id()) + meeting() * p_.splits;
-#pragma unroll
-        for (int i = 0; i < 2 * Groups; ++i) {
-            if (i / 2 < work_.groups()) {
-                *partials[work_.split][i / 2][i % 2] = {sums[i / 2].partial(i % 2 * 2),
-                                                        sums[i / 2].partial(i % 2 * 2 + 1)};
-            }
-        }
+    DEVICE bool add_splits(float (&totals)[Groups][kLaneOutputs]) const {
         if (!arrives_last(p_.arrivals + meeting(), p_.splits)) {
             return false;
         }
@@ -105,11 +131,11 @@ class Epilogue {
         for (int i = 0; i < 2 * Groups; ++i) {
             // An absent group repeats the first, so that no load has a condition of its own.
             const uint32_t group = i / 2 < work_.groups() ? i / 2 : 0;
-            Total<kGrouped<Format>> pair[2];
+            Total<Sums::kFloats> pair[2];
 #pragma unroll
             for (uint32_t split = 0; split < MAX_SEGMENTS / SPLIT_SEGMENTS; ++split) {
                 const ulonglong2 two = split < 2 || split < p_.splits
-                                           ? __ldcg(partials[split][group][i % 2])
+                                           ? __ldcg(partials()[split][group][i % 2])
                                            : ulonglong2{};
                 pair[0].add(two.x);
                 pair[1].add(two.y);
@@ -149,6 +175,6 @@ class Epilogue {
     const Work& work_;
     uint32_t index_;
     float2 scales_ = {1.0f, 1.0f};
-    // Of tokens `2 * lane` and the next.
-    float2 amaxes_ = {};
+    // Of tokens `2 * lane` and the next, in each 64.
+    float2 amaxes_[kAmaxPairs] = {};
 };

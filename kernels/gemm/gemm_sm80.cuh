@@ -38,12 +38,15 @@ struct GemmSm80 {
     static constexpr int kGroups = MMA_BLOCK_TOKENS / GROUP_TOKENS;
     // Two stages of wider codes, or of more scales, would take too many registers.
     static constexpr int kRoundStages =
-        Format::kBits > 4 || Format::kSubScaleBits > 0 || Format::kSteps > kTileSteps ? 1 : 2;
+        Format::kBits > 4 || Format::kSubScaleBits > 0 || Format::kOffsetCols > 0 ? 1 : 2;
     static constexpr int kRoundTiles = kRoundStages * kStageTiles;
     // How far ahead of its loads a warp asks L2 for weights.
     static constexpr int kPrefetchRounds = 4 / kRoundStages;
-    // In shared memory, a round is [stage][token group][plane].
-    static constexpr int kGroupBytes = Planes * kLimbPlaneBytes;
+    // In shared memory, a round is [stage][token group][plane], with any run sums after a group's
+    // planes.
+    using Source = GroupPlanes<kPlanes<Format>, Format::kOffsetCols>;
+    static constexpr int kGroupBytes =
+        Format::kOffsetCols > 0 ? Source::kStageBytes : Planes* kLimbPlaneBytes;
     static constexpr int kStageBytes = kGroups * kGroupBytes;
     static constexpr int kRoundBytes = kRoundStages * kStageBytes;
     static constexpr int kRounds = MMA_SHARED_BYTES / kBlocks / kRoundBytes;
@@ -62,8 +65,8 @@ struct GemmSm80 {
     // stage or token group is zeros.
     class Producer {
         static constexpr int kGroupThreads = kThreads / kGroups;
-        static constexpr int kSourceStride = kPlanes<Format> * kLimbPlaneBytes;
-        static_assert(kGroupBytes % (kGroupThreads * kPieceBytes) == 0);
+        static constexpr int kSourceStride = Source::kStageBytes;
+        static constexpr int kTurnBytes = kGroupThreads * kPieceBytes;
 
       public:
         DEVICE Producer(const GemmParams& p, const Work& work, uint8_t* shared) {
@@ -82,9 +85,11 @@ struct GemmSm80 {
             for (int stage = 0; stage < kRoundStages; ++stage) {
                 uint8_t* target = target_ + slot * kRoundBytes + stage * kStageBytes;
 #pragma unroll
-                for (int done = 0; done < kGroupBytes; done += kGroupThreads * kPieceBytes) {
-                    copy_piece_or_zeros(stage < stages_left_, target + done,
-                                        source_ + stage * kSourceStride + done);
+                for (int done = 0; done < kGroupBytes; done += kTurnBytes) {
+                    if (threadIdx.x % kGroupThreads * kPieceBytes < kGroupBytes - done) {
+                        copy_piece_or_zeros(stage < stages_left_, target + done,
+                                            source_ + stage * kSourceStride + done);
+                    }
                 }
             }
             source_ += kRoundStages * kSourceStride;
@@ -170,6 +175,9 @@ struct GemmSm80 {
         for (int i = 0; i < kWarpTiles; ++i) {
             a[i] = weights.tiles[place][i].template operands<Mma>();
             factors[i] = weights.tiles[place][i].factors();
+            if constexpr (kLowersCodes<Format, kGroups>) {
+                NarrowCodes::lower(a[i], factors[i]);
+            }
         }
         if (!kWide) {
             weights.load(place);
@@ -186,6 +194,10 @@ struct GemmSm80 {
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
                 sums[i][group].template add_tile<Mma>(a[i], b, factors[i]);
+                if constexpr (Format::kOffsetCols > 0) {
+                    sums[i][group].add_offsets(planes + Source::kSumsOffset, place % kStageTiles,
+                                               factors[i]);
+                }
             }
         }
         if (kWide) {
@@ -254,11 +266,11 @@ struct GemmSm80 {
         // The outliers' sums take the place of the ring.
         const Outliers outliers(p, work, as<typename Outliers::Room>(shared));
         __syncthreads();
-        outliers.template gather<kThreads / kLanes>(warp);
+        outliers.gather(warp, kThreads / kLanes);
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < kWarpTiles; ++i) {
-            epilogues[i].finish(sums[i], outliers);
+            epilogues[i].finish(sums[i], outliers, [] {});
         }
     }
 

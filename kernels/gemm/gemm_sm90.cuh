@@ -1,38 +1,40 @@
 // GEMM on Hopper's `wgmma`: a persistent kernel with warp specialization, TMA and split-K.
 //
-// A block computes 192 rows by 64 tokens, and loops over such tiles so that the next one's loads
-// overlap this one's stores. Three warpgroups multiply, 64 rows each, with the weights as the
-// register operand and the limbs of 32 tokens as N. Each waits for its own MMAs: while it unpacks
-// or applies grouped scales, the other two keep the tensor cores busy.
+// A block computes up to 192 rows by 64 tokens, or 128 in f16, and loops over such tiles so that
+// the next one's loads overlap this one's stores. The host chooses the shape that fills the last
+// wave best. Two or three warpgroups multiply, 64 rows each, by the `Loop` that they are given.
+// While one unpacks or applies grouped scales, the others keep the tensor cores busy.
 //
 // A fourth, the producer, fills a ring of stages by bulk copies, one warp each for activations,
 // weights and scales. Only the first of these waits for the previous kernel.
 //
 // Outliers need a gather of weights, whose sums wait in scratch for the epilogue. With a scale per
-// row, the producer's two spare warps make it during the main loop. Grouped formats leave them
-// neither the registers nor the issue slots, so there the other warpgroups take turns at it.
+// row, the producer's two spare warps make it during the main loop. Sums in f32 leave them
+// neither the registers nor the issue slots, so there the other warpgroups make it afterwards.
 #pragma once
 
+#include "arch/named_barrier.cuh"
 #include "arch/sm90.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sm90_stage.cuh"
 
-template <class Format, int Limbs>
+template <class Format, class Loop>
 struct GemmSm90 {
-    static constexpr int kGroups = WGMMA_BLOCK_TOKENS / GROUP_TOKENS;
-    using Block = Stage<Format, Limbs, WGMMA_WARPS, kGroups>;
-    static constexpr int kStages = (WGMMA_SHARED_BYTES - kLimbPlaneBytes) / Block::kBytes;
+    using Block = typename Loop::Block;
+    static constexpr int kGroups = Loop::kGroups;
+    static constexpr int kMostStages = 12;
+    static constexpr int kRingBytes = WGMMA_SHARED_BYTES - kAtomBytes - Loop::kSharedBytes;
     static constexpr int kProducers = kGrouped<Format> ? 3 : 2;
-    static constexpr bool kConsumersGather = kGrouped<Format>;
-    static constexpr int kGatherers = kConsumersGather ? WGMMA_WARPS : 4 - kProducers;
+    static constexpr bool kConsumersGather = Loop::Sums::kFloats;
+    static constexpr int kSpareWarps = 4 - kProducers;
     static constexpr int kProducerRegisters = kConsumersGather ? 32 : 80;
     static constexpr int kConsumerRegisters = kConsumersGather ? 160 : 144;
     using TileEnd = Epilogue<Format, WGMMA_WARPS, kGroups, Format::kOperandFactor>;
     using Outliers = typename TileEnd::Outliers;
 
     struct Barriers {
-        Barrier filled[kStages];
-        Barrier drained[kStages];
+        Barrier filled[kMostStages];
+        Barrier drained[kMostStages];
         // The same for a tile's outliers.
         Barrier gathered;
         Barrier taken;
@@ -42,28 +44,36 @@ struct GemmSm90 {
     struct Ring {
         Barriers& barriers;
         uint8_t* stages;
+        uint32_t stage_bytes;
         uint32_t index = 0;
         uint32_t parity = 0;
 
-        DEVICE uint8_t* base() const { return stages + index * Block::kBytes; }
+        DEVICE uint8_t* base() const { return stages + index * stage_bytes; }
         DEVICE Barrier& filled() const { return barriers.filled[index]; }
         DEVICE Barrier& drained() const { return barriers.drained[index]; }
 
         DEVICE void advance() {
-            if (++index == kStages) {
+            if (++index == kMostStages || (index + 1) * stage_bytes > kRingBytes) {
                 index = 0;
                 parity ^= 1;
             }
         }
     };
 
-    template <class Body>
-    static DEVICE void each_tile(const GemmParams& p, Body body) {
+    // The tiles of this block, in turn.
+    struct Tiles {
+        const GemmParams& p;
+        uint32_t block = blockIdx.x;
         uint32_t parity = 0;
-        for (uint32_t block = blockIdx.x; block < p.blocks; block += gridDim.x, parity ^= 1) {
-            body(Work(p, block, WGMMA_BLOCK_TOKENS, p.splits), parity);
+
+        DEVICE bool remain() const { return block < p.blocks; }
+        DEVICE Work work() const { return {p, block, p.block_tokens, p.splits}; }
+
+        DEVICE void advance() {
+            block += gridDim.x;
+            parity ^= 1;
         }
-    }
+    };
 
     // Each of the first `Pieces` lanes copies one piece of every stage. Every warp works out its
     // addresses before it waits for the previous kernel, since the first run of code is slow.
@@ -72,7 +82,8 @@ struct GemmSm90 {
     template <int Pieces, bool Waits, auto Piece>
     static DEVICE void produce(const GemmParams& p, Ring ring, bool read_once) {
         const CachePolicy policy(read_once);
-        each_tile(p, [&](const Work& work, uint32_t) {
+        for (Tiles tiles = {p}; tiles.remain(); tiles.advance()) {
+            const Work work = tiles.work();
             const uint32_t end = work.end_stage(p);
             for (uint32_t stage = work.first_stage(p); stage < end; ++stage) {
                 const StageCopy copy = Piece(p, work, stage, lane_id());
@@ -91,136 +102,81 @@ struct GemmSm90 {
                 }
                 ring.advance();
             }
-        });
-    }
-
-    // The B operand for one step of a stage and the four token groups from `group` on.
-    static DEVICE uint64_t operand(uint64_t planes, int group, int step) {
-        return planes + (group * Block::kGroupBytes + step * kStepCols) / 16;
-    }
-
-    template <int Groups>
-    static DEVICE void multiply_exact(const uint8_t* base, uint32_t warp,
-                                      Accumulator<Format, Limbs> (&sums)[Groups]) {
-        Fragments<kTileSteps> a[kStageTiles];
-#pragma unroll
-        for (int tile = 0; tile < kStageTiles; ++tile) {
-            a[tile] = Format::unpack(Block::read_codes(base, warp, tile), {});
-            pin(a[tile].step);
         }
-        const uint64_t planes = describe_planes(base);
-        wgmma_begin();
-#pragma unroll
-        for (int step = 0; step < kStageTiles * kTileSteps; ++step) {
-#pragma unroll
-            for (int group = 0; group < Groups; group += kWgmmaGroups) {
-                const auto& fragments = a[step / kTileSteps].step[step % kTileSteps];
-                wgmma<Limbs>(sums + group, fragments, operand(planes, group, step), true);
+    }
+
+    // Takes the narrowest main loop from `Groups` to `Room` that covers the tile's token groups.
+    template <int Groups, int Room>
+    static DEVICE void multiply(const GemmParams& p, const Work& work, Ring& ring, uint32_t warp,
+                                typename Loop::Sums (&sums)[Room]) {
+        if constexpr (Groups < Room) {
+            constexpr int kWider = Groups < kGroups / 4 ? 2 * Groups : Groups + kGroups / 4;
+            if (work.groups() > Groups) {
+                return multiply<kWider>(p, work, ring, warp, sums);
             }
         }
-        wgmma_finish();
-#pragma unroll
-        for (int group = 0; group < Groups; ++group) {
-            pin(sums[group].limb);
-        }
-    }
-
-    template <int Groups>
-    static DEVICE void multiply_grouped(const GemmParams& p, uint32_t stage, const uint8_t* base,
-                                        uint32_t warp, LimbSums<Limbs> (&exact)[kWgmmaGroups],
-                                        Accumulator<Format, Limbs> (&sums)[Groups]) {
-        const uint64_t planes = describe_planes(base);
-#pragma unroll
-        for (int index = 0; index < kStageTiles; ++index) {
-            const auto tile = Block::read_tile(p, base, stage, warp, index);
-            auto a = Format::unpack(tile.codes, tile.scales.sub_scales());
-            const RowFactors<Format> factors = tile.factors();
-            pin(a.step);
-            int first = 0;
-#pragma unroll
-            for (int last = 0; last < Format::kSteps; ++last) {
-                if (!scale_follows<Format>(last)) {
-                    continue;
-                }
-#pragma unroll
-                for (int group = 0; group < Groups; group += kWgmmaGroups) {
-                    wgmma_begin();
-#pragma unroll
-                    for (int step = 0; step < Format::kSteps; ++step) {
-                        const uint64_t b =
-                            operand(planes, group, index * kTileSteps + step % kTileSteps);
-                        if (step >= first && step <= last) {
-                            wgmma<Limbs>(exact, a.step[step], b, step > first);
-                        }
-                    }
-                    wgmma_finish();
-#pragma unroll
-                    for (int i = 0; i < kWgmmaGroups; ++i) {
-                        pin(exact[i].limb);
-                        sums[group + i].add_scaled(exact[i], factors.of[last]);
-                    }
-                }
-                first = last + 1;
+        Loop loop;
+        loop.template begin<Groups>(ring.stages + kRingBytes);
+        const uint32_t end = work.end_stage(p);
+        uint32_t segment_end = work.first_stage(p) + p.segment_stages;
+        for (uint32_t stage = work.first_stage(p); stage < end; ++stage) {
+            if (kGrouped<Format> && stage == segment_end) {
+                segment_end += p.segment_stages;
+                loop.template next_segment<Groups>(sums);
             }
+            ring.filled().wait(ring.parity);
+            loop.template multiply<Groups>({p, ring.base(), stage, warp}, sums);
+            ring.drained().arrive();
+            ring.advance();
         }
+        loop.template finish<Groups>(sums);
     }
 
     static DEVICE Outliers outliers(const GemmParams& p, const Work& work) {
         return {p, work, as<typename Outliers::Room>(p.partials) + blockIdx.x};
     }
 
-    // Computes a tile's first `Groups` token groups. `parity` alternates from tile to tile.
-    template <int Groups>
+    // Computes a tile of `Least` to `Room` token groups. `parity` alternates from tile to tile.
+    template <int Least, int Room>
     static DEVICE void compute(const GemmParams& p, const Work& work, Ring& ring, uint32_t warp,
                                uint32_t parity) {
-        Accumulator<Format, Limbs> sums[Groups];
-        LimbSums<Limbs> exact[kWgmmaGroups];
+        typename Loop::Sums sums[Room];
         const TileEnd epilogue(p, work, warp);
-        const uint32_t end = work.end_stage(p);
-        const uint32_t first = work.first_stage(p);
-        const uint32_t turn = first + (end - first) * (warp / 4) / (WGMMA_WARPS / 4);
-        uint32_t segment_end = first + p.segment_stages;
-        for (uint32_t stage = first; stage < end; ++stage) {
-            if (kConsumersGather && __builtin_expect(stage == turn, false)) {
-                gather(p, work, ring.barriers, warp, parity);
-            }
-            ring.filled().wait(ring.parity);
-            if constexpr (kGrouped<Format>) {
-                if (stage == segment_end) {
-                    segment_end += p.segment_stages;
-#pragma unroll
-                    for (int group = 0; group < Groups; ++group) {
-                        sums[group].next_segment();
-                    }
-                }
-                multiply_grouped(p, stage, ring.base(), warp, exact, sums);
-            } else {
-                multiply_exact(ring.base(), warp, sums);
-            }
-            ring.drained().arrive();
-            ring.advance();
+        multiply<Least>(p, work, ring, warp, sums);
+        if constexpr (!kConsumersGather) {
+            ring.barriers.gathered.wait(parity);
         }
-        ring.barriers.gathered.wait(parity);
-        epilogue.finish(sums, outliers(p, work));
-        ring.barriers.taken.arrive();
+        epilogue.finish(sums, outliers(p, work), [&] {
+            if constexpr (kConsumersGather) {
+                sync_threads(p.block_row_tiles * kLanes);
+                outliers(p, work).gather(warp, p.block_row_tiles);
+                sync_threads(p.block_row_tiles * kLanes);
+            }
+        });
+        if constexpr (!kConsumersGather) {
+            ring.barriers.taken.arrive();
+        }
     }
 
     static DEVICE void consume(const GemmParams& p, Ring ring, uint32_t warp) {
-        each_tile(p, [&](const Work& work, uint32_t parity) {
-            if (work.groups() <= kWgmmaGroups) {
-                compute<kWgmmaGroups>(p, work, ring, warp, parity);
+        for (Tiles tiles = {p}; tiles.remain(); tiles.advance()) {
+            const Work work = tiles.work();
+            if (work.groups() <= kGroups / 2) {
+                compute<Loop::kFewGroups, kGroups / 2>(p, work, ring, warp, tiles.parity);
             } else {
-                compute<kGroups>(p, work, ring, warp, parity);
+                compute<kGroups * 3 / 4, kGroups>(p, work, ring, warp, tiles.parity);
             }
-        });
+        }
     }
 
-    static DEVICE void gather(const GemmParams& p, const Work& work, Barriers& barriers,
-                              uint32_t gatherer, uint32_t parity) {
-        barriers.taken.wait(parity ^ 1);
-        pdl_wait();
-        outliers(p, work).template gather<kGatherers>(gatherer);
-        barriers.gathered.arrive();
+    static DEVICE void gather_ahead(const GemmParams& p, Barriers& barriers, uint32_t gatherer) {
+        for (Tiles tiles = {p}; tiles.remain(); tiles.advance()) {
+            const Work work = tiles.work();
+            barriers.taken.wait(tiles.parity ^ 1);
+            pdl_wait();
+            outliers(p, work).gather(gatherer, kSpareWarps);
+            barriers.gathered.arrive();
+        }
     }
 
     static DEVICE void run(const GemmParams& p) {
@@ -228,32 +184,32 @@ struct GemmSm90 {
         __shared__ Barriers barriers;
         pdl_trigger();
         Format::load_tables(p.tables);
-        if (threadIdx.x < kStages) {
+        if (threadIdx.x < kMostStages) {
             barriers.filled[threadIdx.x].init(kProducers);
-            barriers.drained[threadIdx.x].init(WGMMA_WARPS * kLanes);
+            barriers.drained[threadIdx.x].init(p.block_row_tiles * kLanes);
             publish_to_async_units();
-        } else if (threadIdx.x == kStages) {
-            barriers.gathered.init(kGatherers * kLanes);
-            barriers.taken.init(WGMMA_WARPS * kLanes);
+        } else if (threadIdx.x == kMostStages) {
+            barriers.gathered.init(kSpareWarps * kLanes);
+            barriers.taken.init(p.block_row_tiles * kLanes);
         }
         __syncthreads();
-        const Ring ring{barriers, wgmma_shared + -shared_address(wgmma_shared) % kLimbPlaneBytes};
+        const Ring ring{barriers, first_atom(wgmma_shared), Block::bytes(p)};
         const uint32_t warp = warp_id();
         if (warp < WGMMA_WARPS) {
             grow_registers<kConsumerRegisters>();
-            consume(p, ring, warp);
+            if (warp < p.block_row_tiles) {
+                consume(p, ring, warp);
+            }
         } else {
             shrink_registers<kProducerRegisters>();
             if (warp == WGMMA_WARPS) {
-                produce<kGroups, true, Block::group>(p, ring, false);
+                produce<Block::kTokenPieces, true, Block::tokens>(p, ring, false);
             } else if (warp == WGMMA_WARPS + 1) {
                 produce<WGMMA_WARPS, false, Block::codes>(p, ring, p.read_once);
             } else if (warp == WGMMA_WARPS + 2 && kGrouped<Format>) {
                 produce<WGMMA_WARPS, false, Block::scales>(p, ring, p.read_once);
             } else if constexpr (!kConsumersGather) {
-                each_tile(p, [&](const Work& work, uint32_t parity) {
-                    gather(p, work, barriers, warp - WGMMA_WARPS - kProducers, parity);
-                });
+                gather_ahead(p, barriers, warp - WGMMA_WARPS - kProducers);
             }
         }
     }

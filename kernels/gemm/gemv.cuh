@@ -45,15 +45,14 @@ DEVICE void gemv(const GemmParams& p) {
         mine[pair] = 0;
     }
     if (row_tile < row_tiles(p.layout) && first < end) {
-        GemvSegment<Format, kPairs, Mma, GroupPlanes<kPlanes<Format>>> segment(
+        GemvSegment<Format, kPairs, Mma, GroupPlanes<kPlanes<Format>, Format::kOffsetCols>> segment(
             {p.layout, work.weights}, row_tile, first, end, p.read_once);
         segment.prefetch(p.prefetch_bytes);
         // A missing token repeats the last one.
         const uint8_t* group =
             p.activations + group_stage_offset(work.first_group(), 0, p.stages, kPlanes<Format>);
-        segment.aim([&](uint32_t token) {
-            return group +
-                   (work.first_slot % GROUP_TOKENS + min(token, work.tokens - 1)) * STAGE_COLS;
+        segment.aim(group, [&](uint32_t token) {
+            return work.first_slot % GROUP_TOKENS + min(token, work.tokens - 1);
         });
         pdl_wait();
         segment.run(mine);

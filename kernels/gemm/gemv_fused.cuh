@@ -19,7 +19,7 @@
 // The main loop with weights that go straight to registers. gemv_ring.cuh has Hopper's.
 template <class Format, class Mma>
 class GemvStream {
-    using Segment = GemvSegment<Format, 1, Mma, TokenPlanes<kPlanes<Format>>>;
+    using Segment = GemvSegment<Format, 1, Mma, FusedPlanes<Format>>;
 
   public:
     DEVICE explicit GemvStream(const FusedShare& share) : share_(share) {}
@@ -33,7 +33,7 @@ class GemvStream {
     DEVICE void run() {
         for (uint32_t index = warp_id(); index < share_.units();) {
             uint64_t partial = 0;
-            segment_.aim([](uint32_t) { return FusedShare::shared(); });
+            segment_.aim(FusedShare::shared(), [](uint32_t) { return 0; });
             segment_.run(&partial);
             share_.store_partial(index, partial);
             index = share_.next_unit(index);
@@ -69,7 +69,7 @@ struct FusedOperands {
 // `multiply`.
 template <class Format, class MainLoop>
 class FusedGemv {
-    using Planes = TokenPlanes<kPlanes<Format>>;
+    using Planes = FusedPlanes<Format>;
 
   public:
     DEVICE FusedGemv(const FusedShare& share, const float* input, const float* norm)
@@ -127,9 +127,14 @@ class FusedGemv {
             bias_ = bias_of(operands.biases[at.side], at.row);
             residual_ = residual_of(share.p.accumulates, operands.output + at.row);
             gate_ = operands.gates != nullptr ? operands.gates[at.row] : 0.0f;
-            amax_ = scale.stored_amax(row.norm_factor());
+            const float amax = scale.stored_amax(row.norm_factor());
+            if (rank() == 0) {
+                parked().amax = amax;
+            }
             if (__builtin_expect(scale.outliers > 0, false)) {
-                OutlierSummer<Format, 1, 1>().add(matrix, operands.outliers, {at.row}, outliers_);
+                float sum[1][1] = {};
+                OutlierSummer<Format, 1, 1>().add(matrix, operands.outliers, {at.row}, sum);
+                parked().outliers[threadIdx.x] = sum[0][0];
             }
         }
 
@@ -148,10 +153,13 @@ class FusedGemv {
                 total.add_segment(present ? share.partial(first_unit + segment, at.row % TILE_ROWS)
                                           : 0);
             }
-            const float bulk =
-                result<Format::kOperandFactor>(p.unit, total.in_top_limbs(), scale_, amax_);
+            const float amax = parked().amax;
             float value =
-                __fadd_rn(has_outliers(amax_) ? __fadd_rn(bulk, outliers_[0][0]) : bulk, bias_);
+                result<Format::kOperandFactor>(p.unit, total.in_top_limbs(), scale_, amax);
+            if (has_outliers(amax)) {
+                value = __fadd_rn(value, parked().outliers[threadIdx.x]);
+            }
+            value = __fadd_rn(value, bias_);
             if (p.gated || p.gates != nullptr) {
                 const float neighbour = __shfl_xor_sync(kAllLanes, value, 1);
                 value = gated(p.gate, p.gated ? value : gate_, p.gated ? neighbour : value);
@@ -162,6 +170,17 @@ class FusedGemv {
         }
 
       private:
+        // What the main loop has no registers for.
+        struct Parked {
+            float amax;
+            float outliers[FUSED_GEMV_THREADS];
+        };
+
+        static DEVICE Parked& parked() {
+            __shared__ Parked shared;
+            return shared;
+        }
+
         static DEVICE uint32_t rank() { return threadIdx.x ^ (FUSED_GEMV_THREADS - kLanes); }
 
         static DEVICE bool warp_has_outputs(const FusedShare& share) {
@@ -187,8 +206,6 @@ class FusedGemv {
         float bias_;
         float residual_;
         float gate_;
-        float amax_;
-        float outliers_[1][1] = {};
     };
 
     DEVICE void write_planes(RowScale scale) {
@@ -196,7 +213,13 @@ class FusedGemv {
         uint8_t* start =
             share_.shared() + col / TILE_COLS * Planes::kTileBytes + lane_position(col % TILE_COLS);
         const PlaneWriter<Planes> writer(p_.rounding, scale.limit(), start);
-        row_.each_vec4([&](int, uint32_t col, float4 vec4, uint32_t) { writer.write(col, vec4); });
+        row_.each_vec4([&](int, uint32_t col, float4 vec4, uint32_t) {
+            writer.write(col, vec4);
+            if constexpr (Format::kOffsetCols > 0) {
+                writer.template write_run_sums<Planes>(col, vec4,
+                                                       share_.shared() + Planes::kSumsOffset);
+            }
+        });
     }
 
     const FusedGemvParams& p_;

@@ -14,7 +14,7 @@
 
 template <class Format, class Mma>
 class GemvRing {
-    using Planes = TokenPlanes<MAX_LIMBS>;
+    using Planes = FusedPlanes<Format>;
     using Sums = GemvSums<Format, Mma, Planes>;
     using Loaded = Tile<Format, 1>;
 
@@ -23,6 +23,7 @@ class GemvRing {
     // Segments are then whole records, and a record is a round.
     static constexpr bool kWholeRounds = Format::kSubScaleBits > 0;
     static_assert(!kWholeRounds || Format::kGroupCols == kTiles * TILE_COLS);
+    static constexpr int kZeroBytes = kTiles * Planes::kTileBytes;
 
   public:
     DEVICE explicit GemvRing(const FusedShare& share) : share_(share) {
@@ -32,6 +33,9 @@ class GemvRing {
                 barrier(slot).init(1);
             }
             publish_to_async_units();
+        }
+        if (threadIdx.x < kZeroBytes / sizeof(uint4)) {
+            as<uint4>(zeros())[threadIdx.x] = {};
         }
         __syncwarp();
         aim(warp_);
@@ -72,6 +76,12 @@ class GemvRing {
     DEVICE Barrier& barrier(uint32_t slot) const {
         __shared__ Barrier barriers[FUSED_GEMV_WARPS][RING_MAX_SLOTS];
         return barriers[warp_][slot];
+    }
+
+    // As activations for a round. They lie where the other main loop may read ahead.
+    DEVICE uint8_t* zeros() const {
+        static_assert(kZeroBytes <= (READ_AHEAD_STAGES - 1) * Planes::kStageBytes);
+        return share_.shared() + share_.p.partials_offset - kZeroBytes;
     }
 
     DEVICE uint8_t* base(uint32_t slot) const {
@@ -137,7 +147,7 @@ class GemvRing {
         const uint8_t* codes = base(slot) + LaneCodes::lane_offset();
         const uint8_t* records = base(slot) + kCodeBytes + Scales::row_offset(lane_row());
         const uint8_t* lines = share_.shared() + first * Planes::kTileBytes + Sums::lane_offset();
-        const auto add = [&](uint32_t i) {
+        const auto load = [&](uint32_t i) {
             const uint32_t record =
                 kWholeRounds ? 0 : record_of(unit.side, first + i) - record_of(unit.side, first);
             Loaded tile = {LaneCodes::read(codes + i * Format::kTileBytes, PlainLoad{})};
@@ -145,17 +155,37 @@ class GemvRing {
                 tile.scales = Scales::read(records + record * Format::kRecordBytes, lane_row(), i,
                                            PlainLoad{});
             }
-            sums.add_limbs(tile.template operands<Mma>(),
-                           *as<uint4>(lines + i * Planes::kTileBytes), tile.factors(holds_top()));
+            return tile;
         };
-        if (kWholeRounds || __builtin_expect(first + kTiles <= unit.end, true)) {
-#pragma unroll
-            for (int i = 0; i < kTiles; ++i) {
-                add(i);
-            }
-        } else {
+        const auto run_sums = [&](uint32_t i) {
+            return *as<typename Planes::Sums>(share_.shared() + (first + i) * Planes::kTileBytes +
+                                              Planes::kSumsOffset);
+        };
+        const auto add = [&](uint32_t i) {
+            const Loaded tile = load(i);
+            sums.add_limbs(tile.template operands<Mma>(),
+                           *as<uint4>(lines + i * Planes::kTileBytes), tile.factors(holds_top()),
+                           run_sums(i));
+        };
+        if (!kWholeRounds && __builtin_expect(first + kTiles > unit.end, false)) {
 #pragma unroll 1
             for (uint32_t i = 0; first + i < unit.end; ++i) {
+                add(i);
+            }
+        } else if constexpr (kGrouped<Format> && !Format::kScalesInCodes) {
+            const bool feeds_second = quad_id() >= 4;
+            const uint8_t* halves[2] = {feeds_second ? zeros() : lines,
+                                        feeds_second ? lines : zeros()};
+            sums.template add_round<kTiles>(
+                [&](int i) { return load(i).template operands<Mma>(); },
+                [&](int i) {
+                    return *as<uint4>(halves[i / (kTiles / 2)] + i * Planes::kTileBytes);
+                },
+                [&](int i) { return load(i + holds_second() * kTiles / 2).factors(holds_top()); },
+                [&](int i) { return run_sums(i + holds_second() * kTiles / 2); });
+        } else {
+#pragma unroll
+            for (int i = 0; i < kTiles; ++i) {
                 add(i);
             }
         }

@@ -38,14 +38,16 @@ class GemvSegment {
         }
     }
 
-    // `planes_of` gives the first plane of a token's first stage.
-    template <class PlanesOf>
-    DEVICE void aim(PlanesOf planes_of) {
+    // `group` is the first stage of a token group, and `token_of` gives a token's place in that.
+    template <class TokenOf>
+    DEVICE void aim(const uint8_t* group, TokenOf token_of) {
+        const uint8_t* stage = group + uint64_t{first_ / kStageTiles} * Planes::kStageBytes;
 #pragma unroll
         for (int pair = 0; pair < Pairs; ++pair) {
-            lines_[pair] = planes_of(2 * pair + quad_id() / 4) +
-                           uint64_t{first_ / kStageTiles} * Planes::kStageBytes +
-                           Sums::lane_offset();
+            const int line = token_of(2 * pair + quad_id() / 4) * STAGE_COLS + Sums::lane_offset();
+            lines_[pair] = stage + line;
+            to_sums_[pair] = Planes::kSumsOffset - line +
+                             token_of(2 * pair + holds_second()) * sizeof(typename Planes::Sums);
         }
     }
 
@@ -102,10 +104,10 @@ class GemvSegment {
                 if constexpr (Format::kHalves) {
                     sums_[pair].add_halves(a, line(pair, i), factors, i < source_.left());
                 } else if constexpr (kHoldsLimbs) {
-                    sums_[pair].add_limbs(a, limbs_[i], factors);
+                    sums_[pair].add_limbs(a, limbs_[i], factors, run_sums(pair, i));
                     limbs_[i] = *as<uint4>(line(pair, kTiles + i));
                 } else {
-                    sums_[pair].add_limbs(a, *as<uint4>(line(pair, i)), factors);
+                    sums_[pair].add_limbs(a, *as<uint4>(line(pair, i)), factors, run_sums(pair, i));
                 }
             }
         }
@@ -121,11 +123,22 @@ class GemvSegment {
                ahead % kStageTiles * Planes::kTileBytes;
     }
 
+    // Those past the segment's end could read as NaN. Segments of whole records have none.
+    DEVICE auto run_sums(int pair, int ahead) const {
+        using TileSums = typename Planes::Sums;
+        const uint8_t* sums = lines_[pair] + to_sums_[pair] +
+                              ahead / kStageTiles * Planes::kStageBytes +
+                              ahead % kStageTiles * Planes::kSumsTileBytes;
+        return Format::kSubScaleBits > 0 || ahead < source_.left() ? *as<TileSums>(sums)
+                                                                   : TileSums{};
+    }
+
     TileLoader<Format, 1> source_;
     CachePolicy policy_;
     uint32_t first_;
 
     const uint8_t* lines_[Pairs];
+    int to_sums_[Pairs];
     uint4 limbs_[kTiles];
     Tile<Format, 1> tiles_[kTiles];
     Sums sums_[Pairs];

@@ -29,10 +29,14 @@ struct RowSums {
     }
 };
 
+// Whether the lane's outputs are those of the second token.
+DEVICE bool holds_second() { return quad_lane() >= 2; }
+
 template <class Format, class Mma, class Planes>
 class GemvSums {
   public:
     using Factors = typename Tile<Format, 1>::Factors;
+    using TileSums = typename Planes::Sums;
 
     // From the first plane of a token's tile to the lane's fragments.
     static DEVICE uint32_t lane_offset() {
@@ -42,7 +46,8 @@ class GemvSums {
         return plane * Planes::kPlaneBytes + quad_lane() * sizeof(uint4);
     }
 
-    DEVICE void add_limbs(const Fragments<Format::kSteps>& a, uint4 b, const Factors& factors) {
+    DEVICE void add_limbs(const Fragments<Format::kSteps>& a, uint4 b, const Factors& factors,
+                          TileSums run_sums) {
         int group[4] = {};
 #pragma unroll
         for (int step = 0; step < Format::kSteps; ++step) {
@@ -52,6 +57,53 @@ class GemvSums {
                 scaled_ = add_group(scaled_, sums.top, sums.lower, factors.of[step][0]);
                 group[0] = group[1] = group[2] = group[3] = 0;
             }
+        }
+        scaled_ = add_run_sums(scaled_, run_sums, factors.offsets, 0);
+    }
+
+    // A single token leaves the second's columns free. They take the second half of a round of
+    // tiles, so that one instruction scales two groups. `a_of` gives a tile's operands, and `b_of`
+    // its limbs in the columns of its half and zeros in the others. `factors_of` and `sums_of` are
+    // for a tile of the lane's own half.
+    template <int Tiles, class A, class B, class FactorsOf, class SumsOf>
+    DEVICE void add_round(A a_of, B b_of, FactorsOf factors_of, SumsOf sums_of) {
+        constexpr int kHalf = Tiles / 2;
+        float values[kHalf][Format::kSteps];
+        Factors factors[kHalf];
+        TileSums run_sums[kHalf];
+#pragma unroll
+        for (int i = 0; i < kHalf; ++i) {
+            const Fragments<Format::kSteps> a[2] = {a_of(i), a_of(kHalf + i)};
+            const uint4 b[2] = {b_of(i), b_of(kHalf + i)};
+            factors[i] = factors_of(i);
+            run_sums[i] = sums_of(i);
+            int group[4] = {};
+#pragma unroll
+            for (int step = 0; step < Format::kSteps; ++step) {
+                Mma::multiply(group, a[0].step[step], step, b[0]);
+                Mma::multiply(group, a[1].step[step], step, b[1]);
+                if (scale_follows<Format>(step)) {
+                    const RowSums<int> sums(group);
+                    values[i][step] = group_sum(sums.top, sums.lower);
+                    group[0] = group[1] = group[2] = group[3] = 0;
+                }
+            }
+        }
+        // The halves take turns, which keeps the order of the additions.
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+#pragma unroll
+            for (int i = 0; i < kHalf * Format::kSteps; ++i) {
+                const int tile = i / Format::kSteps;
+                const int step = i % Format::kSteps;
+                if (scale_follows<Format>(step)) {
+                    scaled_ = fmaf(values[tile][step], factors[tile].of[step][0], scaled_);
+                }
+                if (step == Format::kSteps - 1) {
+                    scaled_ = add_run_sums(scaled_, run_sums[tile], factors[tile].offsets, 0);
+                }
+            }
+            scaled_ = __shfl_sync(kAllLanes, scaled_, 2 * half + holds_top(), 4);
         }
     }
 

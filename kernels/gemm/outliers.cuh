@@ -4,6 +4,26 @@
 #include "formats/format.cuh"
 #include "gemm/scheduler.cuh"
 
+// A round of a slot's outliers, as they are loaded, and the count of all that it has.
+struct OutlierRound {
+    uint32_t count;
+    uint4 pairs[OUTLIER_ROUND / 2];
+
+    static DEVICE OutlierRound load(const Outlier* list, uint32_t first) {
+        const uint4* pairs = as<uint4>(list + OUTLIER_HEADER + first);
+        static_assert(OUTLIER_ROUND == 4);
+        return {list->col, {pairs[0], pairs[1]}};
+    }
+
+    DEVICE OutlierRound of_lane(uint32_t lane) const {
+        const auto word = [&](uint32_t own) { return __shfl_sync(kAllLanes, own, lane); };
+        const auto pair = [&](uint4 own) {
+            return uint4{word(own.x), word(own.y), word(own.z), word(own.w)};
+        };
+        return {word(count), {pair(pairs[0]), pair(pairs[1])}};
+    }
+};
+
 // Sums slots' outliers for `Runs` aligned runs of `Rows` rows.
 //
 // The weights are a gather that waits for the list, which makes two trips to memory. So a round
@@ -13,17 +33,16 @@
 template <class Format, int Runs, int Rows>
 class OutlierSummer {
   public:
-    // `runs` has a row of each.
-    DEVICE void add(const Matrix& matrix, const Outlier* list, const uint32_t (&runs)[Runs],
-                    float (&sums)[Runs][Rows]) {
-        const uint32_t count = list->col;
-        uint32_t first = 0;
-        do {
+    // `runs` has a row of each, and `round` is the first of the list.
+    DEVICE void add(const Matrix& matrix, const Outlier* list, OutlierRound round,
+                    const uint32_t (&runs)[Runs], float (&sums)[Runs][Rows]) {
+        const uint32_t count = round.count;
+        for (uint32_t first = 0;; round = OutlierRound::load(list, first)) {
             float values[OUTLIER_ROUND];
             bool known = true;
 #pragma unroll
             for (int place = 0; place < OUTLIER_ROUND; ++place) {
-                const uint4 two = *as<uint4>(list + OUTLIER_HEADER + first + place / 2 * 2);
+                const uint4 two = round.pairs[place / 2];
                 const uint32_t col = first + place >= count ? 0 : place % 2 ? two.z : two.x;
                 values[place] = __uint_as_float(place % 2 ? two.w : two.y);
                 known &= col == cols_[place];
@@ -37,7 +56,15 @@ class OutlierSummer {
                 sums[run][row] = first + place < count ? sum : sums[run][row];
             });
             first += OUTLIER_ROUND;
-        } while (first < count);
+            if (first >= count) {
+                return;
+            }
+        }
+    }
+
+    DEVICE void add(const Matrix& matrix, const Outlier* list, const uint32_t (&runs)[Runs],
+                    float (&sums)[Runs][Rows]) {
+        add(matrix, list, OutlierRound::load(list, 0), runs, sums);
     }
 
   private:
@@ -83,32 +110,35 @@ class BlockOutliers {
                               : as<Room>(p.partials + p.blocks * Tokens * kPairs * 2)[work.tile]) {}
 
     // A warp takes a token at a time, with its lanes across the rows. The tile's tokens are shared
-    // among `Warps` warps of each split.
-    template <int Warps>
-    DEVICE void gather(uint32_t warp) const {
-        static_assert(Warps * kLanes >= Tokens);
+    // among `warps` of each split, which have a lane for each. That lane first loads the start of
+    // its list, which leaves a token one trip to memory.
+    DEVICE void gather(uint32_t warp, uint32_t warps) const {
         const auto token = [&](uint32_t lane) {
-            return (lane * Warps + warp) * p_.splits + work_.split;
+            return (lane * warps + warp) * p_.splits + work_.split;
         };
         const auto list = [&](uint32_t lane) {
             return outlier_list(p_, work_.first_slot + token(lane));
         };
-        uint32_t lanes =
-            __ballot_sync(kAllLanes, token(lane_id()) < work_.tokens && list(lane_id())->col > 0);
+        const OutlierRound own = token(lane_id()) < work_.tokens
+                                     ? OutlierRound::load(list(lane_id()), 0)
+                                     : OutlierRound{};
+        uint32_t lanes = __ballot_sync(kAllLanes, own.count > 0);
         if (__builtin_expect(lanes == 0, true)) {
             return;
         }
         uint32_t rows[kRuns];
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
-            const uint32_t pair = work_.row_block * kPairs + run * kLanes + lane_id();
-            rows[run] = min(2 * pair, p_.layout.rows - 1);
+            const uint32_t pair =
+                min(run * kLanes + lane_id(), p_.block_row_tiles * TILE_ROWS / 2 - 1);
+            rows[run] = min(work_.first_row_tile(p_) * TILE_ROWS + 2 * pair, p_.layout.rows - 1);
         }
         OutlierSummer<Format, kRuns, 2> summer;
         for (; lanes != 0; lanes &= lanes - 1) {
             const uint32_t lane = __ffs(lanes) - 1;
             float sums[kRuns][2] = {};
-            summer.add({p_.layout, work_.weights, p_.tables}, list(lane), rows, sums);
+            summer.add({p_.layout, work_.weights, p_.tables}, list(lane), own.of_lane(lane), rows,
+                       sums);
 #pragma unroll
             for (int run = 0; run < kRuns; ++run) {
                 room_[token(lane)][run * kLanes + lane_id()] = {sums[run][0], sums[run][1]};

@@ -4,6 +4,7 @@
 // - With one scale per row, the sum is an exact integer and is rounded once.
 // - With grouped scales, each 32 or 64 columns are summed exactly and then added in f32, in column
 //   order within a segment. Segments are added in order too, and depend only on the row's length.
+//   A tile's offsets follow its scales.
 // - f16 operands are grouped in the same way. Their 64 columns are one fixed chain of f16 MMAs.
 #pragma once
 
@@ -39,14 +40,30 @@ struct Total<true> {
     DEVICE float in_top_limbs() const { return sum; }
 };
 
-// Adds the exact sums of one scaled run of columns. `lower` joins the middle and the low limb.
+// The exact sums of one scaled run of columns. `lower` joins the middle and the low limb.
+DEVICE float group_sum(int top, int lower) {
+    return fmaf(static_cast<float>(lower), kTopLimbUnit, static_cast<float>(top));
+}
+
 DEVICE float add_group(float sum, int top, int lower, float scale) {
-    return fmaf(fmaf(static_cast<float>(lower), kTopLimbUnit, static_cast<float>(top)), scale, sum);
+    return fmaf(group_sum(top, lower), scale, sum);
 }
 
 // The same for the sums of an activation's high and low halves.
 DEVICE float add_group(float sum, float high, float low, float scale) {
     return fmaf(high + low, scale, sum);
+}
+
+// Adds a tile's offsets of one row, times a token's run sums.
+template <int Cols, class Offsets>
+DEVICE float add_run_sums(float sum, const RunSums<Cols>& sums, const Offsets& offsets, int row) {
+    if constexpr (Cols > 0) {
+#pragma unroll
+        for (int run = 0; run < TILE_COLS / Cols; ++run) {
+            sum = fmaf(sums.of[run], offsets[run][row], sum);
+        }
+    }
+    return sum;
 }
 
 // The amax comes last, since it alone may lie near either end of the f32 range.

@@ -80,20 +80,38 @@ DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint3
     const auto write_planes = [&](auto planes) {
         const uint32_t token = slot % GROUP_TOKENS;
         const uint32_t col = lane_id() * 4;
-        const bool swizzled = p.order == Order::SwizzledLimbs || p.order == Order::SwizzledHalves;
-        uint8_t* start =
-            p.activations + group_stage_offset(slot / GROUP_TOKENS, 0, p.stages, planes.kCount) +
-            token * STAGE_COLS + (swizzled ? swizzled_position(token, col) : lane_position(col));
+        const bool swizzled = p.order != Order::LaneLimbs && p.order != Order::LaneHalves;
+        uint8_t* group =
+            p.activations + group_stage_offset(slot / GROUP_TOKENS, 0, p.stages, planes.kCount);
+        uint8_t* start = group + token * STAGE_COLS +
+                         (swizzled ? swizzled_position(token, col) : lane_position(col));
         const PlaneWriter<decltype(planes)> writer(p.rounding, scale.limit(), start);
         write_part([&](uint32_t col, float4 vec4) { writer.write(col, vec4); });
+        const auto write_run_sums = [&](auto where) {
+            using Where = decltype(where);
+            uint8_t* sums = group + Where::kSumsOffset + token * sizeof(typename Where::Sums);
+            write_part([&](uint32_t col, float4 vec4) {
+                writer.template write_run_sums<Where>(col, vec4, sums);
+            });
+        };
+        if (planes.kCount == MAX_LIMBS && p.offset_cols & kLongRunCols) {
+            write_run_sums(GroupPlanes<MAX_LIMBS, kLongRunCols>{});
+        }
+        if (planes.kCount == MAX_LIMBS && p.offset_cols & kShortRunCols) {
+            write_run_sums(GroupPlanes<MAX_LIMBS, kShortRunCols>{});
+        }
     };
     if (p.order == Order::LaneLimbs || p.order == Order::SwizzledLimbs) {
-        write_planes(GroupPlanes<MAX_LIMBS>{});
-    } else {
-#if __CUDA_ARCH__ >= 750
-        write_planes(GroupPlanes<HALF_PLANES>{});
-#endif
+        return write_planes(GroupPlanes<MAX_LIMBS>{});
     }
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (p.order == Order::RoundedHalves) {
+        return write_planes(GroupPlanes<ROUNDED_PLANES>{});
+    }
+#endif
+#if __CUDA_ARCH__ >= 750
+    write_planes(GroupPlanes<HALF_PLANES>{});
+#endif
 }
 
 template <bool Held>

@@ -28,6 +28,25 @@ class PlaneWriter {
         }
     }
 
+    // For a whole warp. `token_sums` are those of the token's first tile, as `Where` lays them out.
+    template <class Where>
+    DEVICE void write_run_sums(uint32_t col, float4 vec4, uint8_t* token_sums) const {
+        using Sums = typename Where::Sums;
+        constexpr uint32_t kRuns = sizeof(Sums) / sizeof(float);
+        constexpr uint32_t kRunLanes = TILE_COLS / kRuns / 4;
+        int sum = code(vec4.x) + code(vec4.y) + code(vec4.z) + code(vec4.w);
+#pragma unroll
+        for (int distance = 1; distance < kRunLanes; distance *= 2) {
+            sum += __shfl_xor_sync(kAllLanes, sum, distance);
+        }
+        const uint32_t run = lane_id() / kRunLanes;
+        Sums* sums = as<Sums>(token_sums + uint64_t{col / STAGE_COLS} * Where::kStageBytes +
+                              run / kRuns * Where::kSumsTileBytes);
+        if (lane_id() % kRunLanes == 0) {
+            sums->of[run % kRuns] = static_cast<float>(sum) * kTopLimbUnit;
+        }
+    }
+
   private:
     DEVICE void split(float4 vec4, uint32_t (&words)[MAX_LIMBS]) const {
         const uint32_t a = limbs(vec4.x);
@@ -50,11 +69,18 @@ class PlaneWriter {
         words[3] = second.low;
     }
 
+    DEVICE void split(float4 vec4, uint32_t (&words)[ROUNDED_PLANES]) const {
+        const float4 tops =
+            each_of(vec4, [&](float value) { return value * factor_ * kTopLimbUnit; });
+        words[0] = pack_halves(tops.x, tops.y);
+        words[1] = pack_halves(tops.z, tops.w);
+    }
+
+    DEVICE int code(float value) const { return __float2int_rn(value * factor_) * unit_; }
+
     // Three digits in the low bytes. Adding 128 to the lower two carries what each borrows, and
     // leaves them in offset binary.
-    DEVICE uint32_t limbs(float value) const {
-        return __float2int_rn(value * factor_) * unit_ + 0x8080u;
-    }
+    DEVICE uint32_t limbs(float value) const { return code(value) + 0x8080u; }
 
     static constexpr uint32_t kLimbSigns = 0x80808080u;
 

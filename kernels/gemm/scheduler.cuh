@@ -56,6 +56,10 @@ struct Work {
         tile = (job.first_block + token_block) * p.row_blocks + row_block;
     }
 
+    // In a tiled kernel.
+    DEVICE uint32_t first_row_tile(const GemmParams& p) const {
+        return row_block * p.block_row_tiles;
+    }
     DEVICE uint32_t first_group() const { return first_slot / GROUP_TOKENS; }
     DEVICE uint32_t groups() const { return ceil_div(tokens, GROUP_TOKENS); }
 

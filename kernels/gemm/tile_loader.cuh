@@ -6,9 +6,10 @@
 // A lane's codes of one tile, and the grouped scales of `Rows` of its rows.
 template <class Format, int Rows>
 struct Tile {
-    // For each step that a scale follows, and each row.
     struct Factors {
+        // For each step that a scale follows, and each row.
         float of[Format::kSteps][Rows];
+        float offsets[kOffsetRuns<Format> > 0 ? kOffsetRuns<Format> : 1][Rows];
     };
 
     Codes<Format::kBits> codes;
@@ -30,6 +31,12 @@ struct Tile {
             for (int step = 0; step < Format::kSteps; ++step) {
                 factors.of[step][row] =
                     scale_follows<Format>(step) ? Format::scale(own, step) : 0.0f;
+            }
+            if constexpr (Format::kOffsetCols > 0) {
+#pragma unroll
+                for (int run = 0; run < kOffsetRuns<Format>; ++run) {
+                    factors.offsets[run][row] = Format::offset(own, run) * Format::kOperandFactor;
+                }
             }
         }
         return factors;

@@ -165,14 +165,15 @@ class Scheduler {
     // The job of a matrix's `block`th token block, whose first has the entry `first`.
     DEVICE GemmJob job(const JobTable& table, uint32_t expert, uint32_t matrix, uint32_t first,
                        uint32_t block) const {
-        constexpr uint32_t kJobTokens = MAX_JOB_TOKENS;
-        const uint32_t start = block * table.block_tokens / kJobTokens * kJobTokens;
+        // Whole blocks, so that cutting an expert's rows into jobs takes no more of them.
+        const uint32_t job_tokens = MAX_JOB_TOKENS / table.block_tokens * table.block_tokens;
+        const uint32_t start = block * table.block_tokens / job_tokens * job_tokens;
         GemmJob job;
         job.weights = p_.entries[expert].weights[matrix];
         job.first_block = first + start / table.block_tokens;
         job.first_group = counters_[expert] + start / GROUP_TOKENS;
         job.output_row = (matrix == UP ? p_.rows : 0) + first_row(expert) + start;
-        job.tokens = min(kJobTokens, rows(expert) - start);
+        job.tokens = min(job_tokens, rows(expert) - start);
         return job;
     }
 

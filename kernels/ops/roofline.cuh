@@ -1,11 +1,11 @@
 // Kernels that do nothing but read memory or multiply, to measure what the hardware allows.
 #pragma once
 
-#include "gemm/accumulator.cuh"
 #include "gemm/mma.cuh"
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "arch/sm90.cuh"
+#include "arch/wgmma.cuh"
 #endif
 
 // Keeps the work from being optimised away. The memory's content does not matter.
@@ -55,26 +55,27 @@ DEVICE void multiply_mma(const RooflineParams& p) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 // Each step is twelve 16 x 8 x 32 MMAs for each warp.
 DEVICE void multiply_wgmma(const RooflineParams& p) {
-    constexpr int kWords = kWgmmaGroups * MAX_LIMBS * kLimbPlaneBytes / sizeof(uint32_t);
-    __shared__ __align__(kLimbPlaneBytes) uint32_t planes[kWords];
+    constexpr int kAtoms = 12;
+    constexpr int kWords = kAtoms * kAtomBytes / sizeof(uint32_t);
+    __shared__ __align__(kAtomBytes) uint32_t planes[kWords];
     for (int word = threadIdx.x; word < kWords; word += FLAT_THREADS) {
         planes[word] = noise(word);
     }
     publish_to_async_units();
     __syncthreads();
-    const uint32_t a[4] = {noise(0), noise(1), noise(2), noise(3)};
-    LimbSums<MAX_LIMBS> sums[kWgmmaGroups];
+    uint32_t a[4] = {noise(0), noise(1), noise(2), noise(3)};
+    int sums[4 * kAtoms] = {};
     pdl_wait();
     for (uint32_t round = 0; round < p.count; ++round) {
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < ROOFLINE_STEPS; ++step) {
-            wgmma<MAX_LIMBS>(sums, a, describe_planes(as<uint8_t>(planes)), true);
+            wgmma_s8<8 * kAtoms>(sums, a, {planes, kAtomBytes}, true);
         }
         wgmma_finish();
     }
-    pin(sums[0].limb);
-    keep(p, sums[0].limb[0][0]);
+    pin(sums);
+    keep(p, sums[0]);
 }
 
 KERNEL(roofline_wgmma, RooflineParams, FLAT_THREADS, 0, 1, multiply_wgmma)

@@ -183,6 +183,8 @@ pub(crate) struct AttentionRequest<'a> {
     /// One logit for each query head.
     pub sinks: Option<Address>,
     pub absorbed: Option<Absorbed>,
+    /// Whether `COLI_CUDA_F16` is on.
+    pub may_round: bool,
     /// Dense.
     pub output: Address,
 }

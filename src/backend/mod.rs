@@ -104,7 +104,8 @@ pub(crate) struct Job {
     pub rows: usize,
 }
 
-/// GEMMs with matrices of one shape, in any mix of formats.
+/// GEMMs with matrices of one input width, in any mix of formats. A job's output rows are as wide as
+/// its matrix makes them.
 pub(crate) struct Gemms<'a> {
     /// At least one. Neighbours that read the same rows share the work of rounding them.
     pub jobs: &'a [Job],

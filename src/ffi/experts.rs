@@ -179,8 +179,8 @@ pub unsafe extern "C" fn coli_cuda_expert_group(
     compute("expert_group", || unsafe { run_group(group, (x, y), crate::expert_group) })
 }
 
-/// `coli_cuda_expert_group`. With `pin_small_batch`, `COLI_CUDA_TC_INT4` does not apply, so a row's
-/// bits never depend on the others.
+/// `coli_cuda_expert_group`. With `pin_small_batch`, `COLI_CUDA_TC_INT4` and `COLI_CUDA_F16` do not
+/// apply, so a row's bits never depend on the others.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn coli_cuda_expert_group_pinned(
     gates: *const *mut ColiCudaTensor,

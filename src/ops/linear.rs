@@ -102,7 +102,7 @@ pub fn linear(layer: &Linear, y: DeviceRows, x: DeviceRows) -> Result<()> {
     queue_in_steps(&mut *backend, &first, y.strided(), x.strided(), x.rows)
 }
 
-/// GEMMs into the workspace, each followed by an epilogue, for `rows` rows like `layer`'s.
+/// For `rows` rows like `layer`'s: the GEMMs of all matrices, and then their epilogues.
 fn queue_in_steps(
     backend: &mut dyn Backend,
     layer: &LinearRow,
@@ -110,48 +110,58 @@ fn queue_in_steps(
     x: Strided,
     rows: usize,
 ) -> Result<()> {
-    let sides = 1 + usize::from(layer.activation.is_some());
-    let widest = layer.matrices.iter().map(|(weights, _)| weights.spec.rows()).max().unwrap_or(1);
-    let row_bytes = sides * widest * size_of::<f32>();
-    let is_plain = |width, bias: Option<Address>| {
-        sides == 1 && !layer.accumulates && bias.is_none() && (rows == 1 || y.stride == width)
-    };
-    let all_plain =
-        layer.matrices.iter().all(|&(weights, bias)| is_plain(weights.spec.rows(), bias));
-    let fitting = if all_plain { rows } else { (backend.scratch().workspace / row_bytes).max(1) };
-    let step = fitting.min(MAX_REQUEST_ROWS / sides).min(rows);
-    let workspace =
-        if all_plain { Address::default() } else { backend.workspace(step * row_bytes)? };
+    let widths: Vec<_> = layer.matrices.iter().map(|(weights, _)| weights.spec.rows()).collect();
+    let dense = rows == 1 || y.stride == widths[0];
+    let is_plain = matches!(layer.matrices, [(_, None)]) && !layer.accumulates && dense;
+    // Each matrix may skip a row, to start at a multiple of its width.
+    let row_bytes = widths.iter().sum::<usize>() * size_of::<f32>();
+    let fitting =
+        if is_plain { rows } else { (backend.scratch().workspace / row_bytes).max(2) - 1 };
+    let step = fitting.min(MAX_REQUEST_ROWS / widths.len() - 1).min(rows);
+    let workspace = if is_plain { None } else { Some(backend.workspace((step + 1) * row_bytes)?) };
     for start in (0..rows).step_by(step) {
         let (count, mut output) = (step.min(rows - start), y.row(start));
-        for matrices in layer.matrices.chunks(sides) {
-            let (width, bias) = (matrices[0].0.spec.rows(), matrices[0].1);
-            let jobs: Vec<_> = (matrices.iter().enumerate())
-                .map(|(side, &(weights, _))| Job {
-                    weights,
-                    input_row: 0,
-                    output_row: side * count,
-                    rows: count,
-                })
-                .collect();
-            let target = if is_plain(width, bias) { output } else { workspace };
-            let gemms = Gemms::new(&jobs, x.row(start), target, layer.precision);
-            backend.gemms(&Gemms { input_stride: Some(x.stride), norm: layer.norm, ..gemms })?;
-            if !is_plain(width, bias) {
-                let ups = workspace.plus_floats(count * width);
-                backend.apply(&Epilogue {
-                    values: (workspace, bias),
-                    ups: layer.activation.map(|activation| (activation, (ups, matrices[1].1))),
-                    output: Strided { address: output, stride: y.stride },
-                    accumulates: layer.accumulates,
-                    rows: count,
-                    width,
-                })?;
-            }
+        let jobs: Vec<_> = (layer.matrices.iter().zip(first_rows(&widths, count)))
+            .map(|(&(weights, _), output_row)| Job {
+                weights,
+                input_row: 0,
+                output_row,
+                rows: count,
+            })
+            .collect();
+        let gemms = Gemms::new(&jobs, x.row(start), workspace.unwrap_or(output), layer.precision);
+        backend.gemms(&Gemms { input_stride: Some(x.stride), norm: layer.norm, ..gemms })?;
+        let Some(workspace) = workspace else { continue };
+        let product = |index: usize| {
+            (workspace.plus_floats(jobs[index].output_row * widths[index]), layer.matrices[index].1)
+        };
+        let outputs = if layer.activation.is_some() { 1 } else { widths.len() };
+        for (index, &width) in widths[..outputs].iter().enumerate() {
+            backend.apply(&Epilogue {
+                values: product(index),
+                ups: layer.activation.map(|activation| (activation, product(1))),
+                output: Strided { address: output, stride: y.stride },
+                accumulates: layer.accumulates,
+                rows: count,
+                width,
+            })?;
             output = output.plus_floats(width);
         }
     }
     Ok(())
+}
+
+/// Where `count` rows of each of these widths start in one array, counted in rows of their own width.
+/// The narrowest come first, which keeps the counts small.
+fn first_rows(widths: &[usize], count: usize) -> Vec<usize> {
+    let mut order: Vec<_> = (0..widths.len()).collect();
+    order.sort_by_key(|&index| widths[index]);
+    let (mut firsts, mut end) = (vec![0; widths.len()], 0usize);
+    for index in order {
+        firsts[index] = end.div_ceil(widths[index]);
+        end = (firsts[index] + count) * widths[index];
+    }
+    firsts
 }
 
 /// Dense rows, and their bias.

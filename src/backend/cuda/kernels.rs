@@ -138,6 +138,7 @@ pub struct Resident {
     pub group_cols: u32,
     pub scale_bytes: u32,
     pub sub_scale_bits: u32,
+    pub offset_cols: u32,
 }
 
 impl Layout {

@@ -20,7 +20,7 @@ use self::driver::api::Driver;
 use self::driver::context::Context;
 use self::driver::memory::{DeviceMemory, PinnedMemory};
 use self::driver::module::Kernels;
-pub(crate) use self::gemm::plan::MAX_ARRIVALS;
+pub(crate) use self::gemm::grid::MAX_ARRIVALS;
 use self::params::Layout;
 pub(crate) use self::state::DeviceState;
 use super::attention::AttentionRequest;

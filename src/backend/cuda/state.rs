@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::driver::context::{Context, Event, Stream};
 use super::driver::memory::{DeviceMemory, Scratch};
 use super::driver::module::Kernels;
-use super::gemm::plan::MAX_ARRIVALS;
+use super::gemm::grid::MAX_ARRIVALS;
 use super::gemm::rings::Rings;
 use super::kernels::{Capabilities, Launch};
 use super::params::DeviceTables;

@@ -7,6 +7,7 @@ use crate::backend::cuda::params::MAX_HEAD_WIDTH;
 use crate::device::Device;
 use crate::error::{Result, check_up_to, checked_size, ensure};
 use crate::operand::{DeviceSpan, Input};
+use crate::settings;
 use crate::tensor::Tensor;
 
 /// The weights of absorbed attention (MLA).
@@ -200,6 +201,7 @@ impl Attention<'_> {
             q,
             sinks: sinks.map(|sinks| sinks.span.address),
             absorbed,
+            may_round: settings::may_round_to_f16()?,
             output: y.address,
         })
     }

@@ -177,6 +177,7 @@ impl<'a> Heads<'a> {
             q: StridedHeads::dense(input, shape.heads, shape.nope_dim + shape.rope),
             sinks: None,
             absorbed: Some(self.absorbed),
+            may_round: false,
             output,
         }
     }

@@ -50,6 +50,7 @@ pub fn vision_attention(
         q: StridedHeads { address: joined, token_stride: 3 * row, head_stride: width },
         sinks: None,
         absorbed: None,
+        may_round: false,
         output: result,
     })?;
     backend.download(result, output)

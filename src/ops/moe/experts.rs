@@ -109,9 +109,13 @@ pub fn expert_group(members: &[(Expert, usize)], x: Input, y: Output) -> Result<
     run_counted(group, members, x, y)
 }
 
-/// [`expert_group`] without the int4 mode, whose use depends on the other rows.
+/// [`expert_group`] without the int4 and f16 modes, whose use depends on the other rows.
 pub fn expert_group_pinned(members: &[(Expert, usize)], x: Input, y: Output) -> Result<()> {
-    run_counted(checked_group(members)?, members, x, y)
+    let mut group = checked_group(members)?;
+    if group.precision == Precision::F16 {
+        group.precision = Precision::ThreeLimbs;
+    }
+    run_counted(group, members, x, y)
 }
 
 /// Checks that the experts are few enough, of one shape, and on one device.

@@ -55,6 +55,11 @@ func run(args []string, stdout, stderr io.Writer) error {
 		return err
 	}
 
+	if o.f16 {
+		if err := colicuda.SetOption("COLI_CUDA_F16", "1"); err != nil {
+			return err
+		}
+	}
 	if err := openDevice(stderr); err != nil {
 		return err
 	}

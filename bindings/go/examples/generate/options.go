@@ -16,13 +16,13 @@ import (
 
 // options is the command line.
 type options struct {
-	model, prompt, logits string
-	ids                   []int32
-	newTokens, chunk      int
-	temperature           float64
-	seed                  int64
-	cache                 colicuda.CacheType
-	stop, tokenize, bench bool
+	model, prompt, logits      string
+	ids                        []int32
+	newTokens, chunk           int
+	temperature                float64
+	seed                       int64
+	cache                      colicuda.CacheType
+	stop, f16, tokenize, bench bool
 }
 
 var cacheTypes = map[string]colicuda.CacheType{"f16": colicuda.CacheF16, "f32": colicuda.CacheF32}
@@ -40,6 +40,7 @@ func parseOptions(args []string, usage io.Writer) (o options, err error) {
 	flags.StringVar(&o.logits, "logits", "", "write the f32 logits of every prompt position to this `file`")
 	flags.IntVar(&o.chunk, "chunk", 512, "prompt tokens per step")
 	cache := flags.String("cache", "f16", "the `type` of the KV cache: f16 or f32")
+	flags.BoolVar(&o.f16, "f16", false, "let prompts round their operands to f16, which is faster and less exact")
 	flags.BoolVar(&o.tokenize, "tokenize", false, "only print the token ids of the prompt")
 	flags.BoolVar(&o.bench, "bench", false, "only print tokens a second in decode, prefill and a batch, as JSON")
 

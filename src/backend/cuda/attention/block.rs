@@ -25,6 +25,9 @@ const FEW_KERNELS: [[Kernel<AttentionParams>; 2]; 3] = [
     [ATTEND_FEW_F16_64, ATTEND_FEW_F16_128],
     [ATTEND_FEW_BF16_64, ATTEND_FEW_BF16_128],
 ];
+/// For an f16 cache under `COLI_CUDA_F16`.
+const ROUNDING_KERNELS: [Kernel<AttentionParams>; 2] =
+    [ATTEND_SM90_ROUNDING_64, ATTEND_SM90_ROUNDING_128];
 const FEW_ROWS: usize = TILE_ROWS as usize / 2;
 /// For each [`CacheType`]: values of up to 128 columns, and wider ones.
 const SIMT_KERNELS: [[Kernel<AttentionParams>; 2]; 3] = [
@@ -57,6 +60,8 @@ pub(super) struct Block {
     /// The rows that each query takes.
     pub query_rows: usize,
     pub on_tensor_cores: bool,
+    /// Whether queries and softmax weights are rounded to f16.
+    pub rounds: bool,
     /// 0 if the cache goes straight to registers.
     pub stages: usize,
     /// Blocks that divide the columns of a value.
@@ -97,6 +102,7 @@ impl Block {
             rows: warps * SIMT_WARP_ROWS as usize,
             query_rows: shape.group,
             on_tensor_cores: false,
+            rounds: false,
             stages: 0,
             value_blocks: shape.value_width.div_ceil(MAX_HEAD_WIDTH as usize),
         }
@@ -117,6 +123,7 @@ impl Block {
             rows,
             query_rows: shape.group.next_multiple_of(rows),
             on_tensor_cores: true,
+            rounds: false,
             stages: 0,
             value_blocks: 1,
         }
@@ -148,19 +155,27 @@ impl Block {
         let token_bytes = (key_cols + value_cols) * shape.element.bytes();
         let long = token_bytes <= LONG_TILE_TOKEN_BYTES as usize;
         let tokens = if long { SPLIT_STEP_TOKENS } else { SHORT_TILE_TOKENS } as usize;
-        let stage_bytes = tokens * (token_bytes + STAGE_TOKEN_PADDING_BYTES as usize);
+        let on_wgmma = specialized && team_warps == 1;
+        let (padding, alignment) = match on_wgmma {
+            true => (WGMMA_TOKEN_PADDING_BYTES, WGMMA_ALIGNMENT),
+            false => (STAGE_TOKEN_PADDING_BYTES, 0),
+        };
+        let stage_bytes = tokens * (token_bytes + padding as usize);
         let warp_score_bytes = TILE_ROWS as usize * tokens * size_of::<f32>();
         let score_warps = if specialized { MMA_SM_WARPS } else { row_warps };
         let score_bytes = if team_warps > 1 { score_warps * warp_score_bytes } else { 0 };
         let sums_bytes = if specialized && merges { SPECIALIZED_SUMS_BYTES as usize } else { 0 };
-        let fitting = |bytes: usize| bytes.saturating_sub(score_bytes + sums_bytes) / stage_bytes;
+        let other_bytes = score_bytes + sums_bytes + alignment as usize;
+        let fitting = |bytes: usize| bytes.saturating_sub(other_bytes) / stage_bytes;
         let wanted = fitting(wanted_bytes).clamp(MIN_STAGES, MAX_STAGES as usize);
         let stages = wanted.min(fitting(most_bytes as usize));
 
-        let shared_bytes = stages * stage_bytes + score_bytes + sums_bytes;
+        let shared_bytes = stages * stage_bytes + other_bytes;
+        let rounds = on_wgmma && shape.may_round && shape.element == CacheType::F16;
         let few = rows <= FEW_ROWS && team_warps == 1;
         Self {
-            kernel: tiled_kernel(shape, cols, few, specialized),
+            kernel: tiled_kernel(shape, cols, few, specialized, rounds),
+            rounds,
             warps,
             shared_bytes,
             resident: (SM_SHARED_BYTES / shared_bytes).min(MMA_SM_WARPS / warps).max(1),
@@ -178,11 +193,13 @@ fn tiled_kernel(
     cols: usize,
     few: bool,
     specialized: bool,
+    rounds: bool,
 ) -> Kernel<AttentionParams> {
     let form = (cols / NARROWEST_TILE_COLS).ilog2() as usize;
     match (shape.absorbed, shape.element, specialized) {
         (false, element, false) if few => FEW_KERNELS[element as usize][form],
         (false, element, false) => SM80_KERNELS[element as usize][form],
+        _ if rounds => ROUNDING_KERNELS[form],
         (false, element, true) => SM90_KERNELS[element as usize][form],
         (true, CacheType::F16, false) => ATTEND_SM80_F16_ABSORBED,
         (true, CacheType::F16, true) => ATTEND_SM90_F16_ABSORBED,

@@ -1,7 +1,7 @@
 //! Chooses kernels and grids for attention. Pure functions of shape and device.
 //!
 //! Only the family of kernels and the [`SplitRule`] reach a result's bits, and both follow from the model's
-//! shape and the tier. Everything else may follow the batch.
+//! shape and the tier, unless the request may be rounded. Everything else may follow the batch.
 
 use std::ops::Range;
 
@@ -9,10 +9,13 @@ use super::block::Block;
 use crate::backend::attention::{AttentionRequest, Batch, CacheType};
 use crate::backend::cuda::kernels::{self, Capabilities, Launch};
 use crate::backend::cuda::params::*;
+use crate::settings::MOST_EXACT_ROWS;
 
 const STEP_TOKENS: usize = SPLIT_STEP_TOKENS as usize;
 /// The steps in a split. Fewer would make a prompt spend its time on merging.
 const USUAL_SPLIT_STEPS: usize = 4;
+/// The same for a prompt whose bits need not be those of decode.
+const ROUNDED_SPLIT_STEPS: usize = 256;
 /// A short context still gets this many splits, since decode waits for the longest one.
 const SHORT_SPLITS: usize = 16;
 /// The splits of all key heads of one query, if it sees enough tokens. They fill a large GPU.
@@ -42,6 +45,7 @@ pub(super) struct Shape {
     pub key_width: usize,
     pub value_width: usize,
     pub absorbed: bool,
+    pub may_round: bool,
     sequences: usize,
     queries: usize,
     /// Whether only the device knows how the queries are divided.
@@ -65,6 +69,7 @@ impl Shape {
             key_width: layout.keys.width,
             value_width: layout.values.width,
             absorbed: request.absorbed.is_some(),
+            may_round: request.may_round && queries > MOST_EXACT_ROWS,
             sequences,
             queries,
             ragged: query_starts.is_some(),
@@ -196,6 +201,9 @@ impl Plan {
             plan.pieces_per_row = if many { splits.min(STREAMED_PIECES) } else { splits };
         } else {
             plan.block = Block::new(&shape, rows, true, capabilities);
+            if plan.block.rounds {
+                plan.rule = SplitRule { usual_steps: ROUNDED_SPLIT_STEPS, short_splits: 1, ..rule };
+            }
         }
         let floats = capabilities.scratch.kernels / size_of::<f32>();
         let fitting = floats.checked_div(plan.offsets().end).unwrap_or(shape.queries).max(1);
@@ -300,6 +308,7 @@ mod tests {
         key_width: 128,
         value_width: 128,
         absorbed: false,
+        may_round: false,
         sequences: 1,
         queries: 1,
         ragged: false,
@@ -350,7 +359,7 @@ mod tests {
             let queries = sequences * each;
             Shape {
                 element, kv_heads, group, key_width, value_width, absorbed, sequences, queries,
-                ragged, visible, windowed, streamed: false,
+                ragged, visible, windowed, streamed: false, may_round: false,
             }
         }
     }

@@ -12,6 +12,8 @@ use crate::settings::{Precision, Tier};
 
 /// The input is read as whole vec4s.
 const VEC4_BYTES: usize = 16;
+/// What follows the row in shared memory starts on a multiple of this.
+const LINE_BYTES: u32 = 128;
 const STAGE_TILES: u32 = STAGE_COLS / TILE_COLS;
 
 /// A warp rounds this many lines of the input at a time.
@@ -39,7 +41,10 @@ impl Room {
         if !held || !layout.cols.is_multiple_of(4) {
             return None;
         }
-        let partials_offset = (layout.stages() + READ_AHEAD_STAGES) * STAGE_COLS * planes;
+        let sums = if layout.resident().offset_cols > 0 { TOKEN_RUN_SUM_BYTES } else { 0 };
+        let stage_bytes = STAGE_COLS * planes + STAGE_TILES * sums;
+        let partials_offset =
+            ((layout.stages() + READ_AHEAD_STAGES) * stage_bytes).next_multiple_of(LINE_BYTES);
         let tile_bytes = sides * layout.segments() * TILE_ROWS * size_of::<u64>() as u32;
         let fitting = FUSED_GEMV_SHARED_BYTES.checked_sub(partials_offset)? / tile_bytes;
         let tiles = fitting.min(FUSED_GEMV_THREADS / TILE_ROWS / sides);

@@ -1,5 +1,6 @@
 //! Launches GEMMs.
 
+use super::grid;
 use super::plan::{self, Gemm, Pass};
 use crate::address::Address;
 use crate::backend::Gemms;
@@ -13,7 +14,7 @@ const JOB_TABLE_BYTES: usize = MAX_JOBS * size_of::<GemmJob>();
 /// Each area of scratch starts on a cache line.
 const LINE_BYTES: usize = 128;
 const READ_AHEAD_BYTES: usize =
-    (READ_AHEAD_STAGES * STAGE_COLS * GROUP_TOKENS * HALF_PLANES) as usize;
+    (READ_AHEAD_STAGES * (STAGE_COLS * GROUP_TOKENS * HALF_PLANES + RUN_SUM_BYTES)) as usize;
 /// What a pass needs beside the sums of split tiles and the bytes of its token groups.
 const FIXED_BYTES: usize = JOB_TABLE_BYTES + 2 * LINE_BYTES + READ_AHEAD_BYTES;
 const _: () = assert!(FIXED_BYTES <= 1 << 20);
@@ -40,7 +41,8 @@ pub(super) fn precision_of(request: &Gemms, pass: &Pass) -> Precision {
 
 impl DeviceState {
     pub fn gemms(&mut self, request: &Gemms) -> Result<()> {
-        for pass in plan::plan(request, &self.capabilities) {
+        for mut pass in plan::plan(request, &self.capabilities) {
+            pass.gemms.iter_mut().for_each(|gemm| gemm.fill_waves(&self.capabilities));
             let mut areas = self.areas(&pass)?;
             self.quantize(request, &pass, &areas)?;
             self.staging.before_writing(request.output);
@@ -103,6 +105,7 @@ impl DeviceState {
             cols: layout.cols,
             stages: layout.stages(),
             order: pass.order,
+            offset_cols: pass.offset_cols(),
             rows: pass.rows as u32,
             row_block_shift,
             l2_prefetch: pass.gemms[0].l2_prefetch(cache_bytes),
@@ -120,6 +123,7 @@ impl DeviceState {
         areas: &Areas,
     ) -> Result<()> {
         let (layout, grid) = (gemm.layout, gemm.grid(&self.capabilities));
+        let (block_rows, block_tokens) = gemm.block_shape();
         let one_wave = grid.blocks <= GEMV_BLOCKS as usize * self.capabilities.multiprocessors;
         let device_jobs = gemm.device_jobs.map(|jobs| jobs.table);
         let job_table = if gemm.has_job_table() { Some(areas.jobs) } else { device_jobs };
@@ -138,9 +142,11 @@ impl DeviceState {
             outlier_stride: plan::outlier_stride(&layout),
             stages: layout.stages(),
             segment_stages: layout.segment_stages(),
-            segment_shift: plan::segment_warps(&layout).ilog2(),
+            segment_shift: grid::segment_warps(&layout).ilog2(),
             splits: grid.splits as u32,
             row_blocks: grid.row_blocks as u32,
+            block_row_tiles: block_rows as u32 / TILE_ROWS,
+            block_tokens: block_tokens as u32,
             blocks: grid.blocks as u32,
             prefetch_bytes: if one_wave { PREFETCH_BYTES } else { 0 },
             job_count: gemm.jobs.len() as u32,

@@ -1,6 +1,7 @@
 //! GEMM and GEMV on resident weights: their layout, the choice of kernels, and the launches.
 
 pub(crate) mod fused;
+pub(crate) mod grid;
 mod launch;
 pub(crate) mod layout;
 pub(crate) mod plan;
@@ -10,3 +11,4 @@ mod rounding;
 mod routed;
 mod routed_fused;
 mod routed_plan;
+mod wgmma_tile;

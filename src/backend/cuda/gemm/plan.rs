@@ -1,11 +1,12 @@
-//! Chooses kernels and grids for GEMMs. Pure functions of shape and device.
+//! Chooses kernels for GEMMs, and packs their jobs into passes. Pure functions of shape and device.
 
+use super::grid::{Choice, Tiling};
+use super::wgmma_tile::{MainLoop, WgmmaTile};
 use crate::address::Address;
-use crate::backend::cuda::kernels::{self, Capabilities, GemmKernels, Kernel, Launch};
+use crate::backend::cuda::kernels::{self, Capabilities, Coding, GemmKernels, Launch};
 use crate::backend::cuda::params::*;
-use crate::backend::scratch::ScratchSizes;
 use crate::backend::{Gemms, Job};
-use crate::settings::{Precision, Tier};
+use crate::settings::{MOST_EXACT_ROWS, Precision, Tier};
 
 /// The fewest columns of a row that are worth a quantize block of their own.
 const MIN_QUANTIZE_PART_COLS: usize = 1024;
@@ -15,14 +16,6 @@ const MAX_GEMV_TOKENS: usize = 4;
 const MAX_F32_GEMV_TOKENS: usize = F32_TILE_TOKENS as usize / 2;
 /// Longer rows could overflow the tiled kernels' 32-bit sums.
 const MAX_TILED_COLS: u32 = (1 << 17) - 1;
-/// What starting and finishing a tile costs, whole or split, in the time of one stage.
-const TILE_OVERHEAD: usize = 2;
-const SPLIT_OVERHEAD: usize = 6;
-/// The sums of one row tile and token group.
-const PARTIAL_UNIT_BYTES: usize = (TILE_ROWS * GROUP_TOKENS) as usize * size_of::<u64>();
-/// Each row tile of a split launch needs a counter, and at least two units of sums.
-pub(crate) const MAX_ARRIVALS: usize = ScratchSizes::FULL.partials() / (2 * PARTIAL_UNIT_BYTES);
-
 /// One quantize launch and the GEMMs that read what it wrote.
 pub(crate) struct Pass {
     pub order: Order,
@@ -55,14 +48,6 @@ pub(crate) struct DeviceJobs {
     pub read_once: bool,
 }
 
-/// How a GEMM's work is laid over blocks.
-pub(crate) struct Grid {
-    pub launch: Launch<GemmParams>,
-    pub row_blocks: usize,
-    pub splits: usize,
-    pub blocks: usize,
-}
-
 /// Entries in a slot's list of outliers: its header, and whole rounds of the most that a row has.
 pub(crate) fn outlier_stride(layout: &Layout) -> u32 {
     OUTLIER_HEADER + (OUTLIER_COUNT + layout.cols / OUTLIER_SHARE).next_multiple_of(OUTLIER_ROUND)
@@ -74,57 +59,13 @@ pub(crate) fn group_bytes(order: Order, layout: &Layout) -> [usize; 3] {
         Order::Floats => size_of::<f32>(),
         Order::LaneLimbs | Order::SwizzledLimbs => MAX_LIMBS as usize,
         Order::LaneHalves | Order::SwizzledHalves => HALF_PLANES as usize,
+        Order::RoundedHalves => ROUNDED_PLANES as usize,
     };
     let outliers = outlier_stride(layout) as usize * size_of::<Outlier>();
-    let values = (layout.stages() * STAGE_COLS) as usize * value_bytes;
-    [size_of::<f32>(), outliers, values].map(|bytes| bytes * GROUP_TOKENS as usize)
-}
-
-pub(crate) fn segment_warps(layout: &Layout) -> u32 {
-    layout.segments().next_power_of_two()
-}
-
-/// How a kernel divides its work.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Tiling {
-    /// The weight rows and the tokens of a block.
-    F32(u32, u32),
-    /// The tokens of a block.
-    Gemv(u32),
-    Sm80,
-    Sm90,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Choice(Kernel<GemmParams>, Tiling);
-
-impl Choice {
-    /// Blocks of a tiled kernel that share an SM.
-    fn blocks_per_sm(self, layout: &Layout) -> u32 {
-        if self.1 == Tiling::Sm80 && !layout.has_wide_blocks() { MMA_NARROW_BLOCKS } else { 1 }
-    }
-
-    /// The weight rows and the tokens that one block computes.
-    fn block_shape(self, layout: &Layout) -> (usize, usize) {
-        let (rows, tokens) = match self.1 {
-            Tiling::F32(rows, tokens) => (rows, tokens),
-            Tiling::Gemv(tokens) => (GEMV_WARPS / segment_warps(layout) * TILE_ROWS, tokens),
-            Tiling::Sm80 => (
-                MMA_WARPS / self.blocks_per_sm(layout) * MMA_WARP_TILES * TILE_ROWS,
-                MMA_BLOCK_TOKENS,
-            ),
-            Tiling::Sm90 => (WGMMA_WARPS * TILE_ROWS, WGMMA_BLOCK_TOKENS),
-        };
-        (rows as usize, tokens as usize)
-    }
-}
-
-/// Blocks to launch when each takes every so-manyth piece of work. An odd number, where that costs no
-/// extra round, keeps a block from meeting only full token blocks or only partial ones.
-fn looping_blocks(work: usize, multiprocessors: usize) -> usize {
-    let odd = if multiprocessors.is_multiple_of(2) { multiprocessors - 1 } else { multiprocessors };
-    let same_rounds = work.div_ceil(odd) == work.div_ceil(multiprocessors);
-    work.min(if same_rounds { odd } else { multiprocessors })
+    let stage = (GROUP_TOKENS * STAGE_COLS) as usize * value_bytes + RUN_SUM_BYTES as usize;
+    let [amaxes, outliers] =
+        [size_of::<f32>(), outliers].map(|bytes| bytes * GROUP_TOKENS as usize);
+    [amaxes, outliers, layout.stages() as usize * stage]
 }
 
 /// Splits the jobs into passes. There is one unless kinds of arithmetic mix or scratch runs out.
@@ -187,15 +128,26 @@ impl Planner<'_> {
         let Capabilities { tier, tiled_mma, s4, .. } = *self.capabilities;
         let halves = available == GemmKernels::Halves;
         let s4 = s4 && self.precision == Precision::Int4 && available == GemmKernels::Int4;
-        let two_limbs = self.precision != Precision::ThreeLimbs
+        let two_limbs = matches!(self.precision, Precision::TwoLimbs | Precision::Int4)
             && matches!(available, GemmKernels::TwoLimbs | GemmKernels::Int4);
         let hopper = tier == Tier::Wgmma && !halves;
         let tiled =
             tiled_mma && self.most_tokens > MAX_GEMV_TOKENS && layout.cols <= MAX_TILED_COLS;
+        let rounds = tiled
+            && hopper
+            && self.precision == Precision::F16
+            && self.most_tokens > MOST_EXACT_ROWS;
+        let main_loop = match layout.resident().coding {
+            _ if rounds => MainLoop::Rounding,
+            Coding::Q8 | Coding::Q4 | Coding::Q2 => MainLoop::RowScale,
+            _ => MainLoop::GroupScale,
+        };
+        let sm90 = Tiling::Sm90(WgmmaTile::covering(main_loop, self.most_tokens));
         let (kernel, tiling) = match tiled {
             true if s4 => (kernels::GEMM_SM80_S4, Tiling::Sm80),
-            true if hopper && two_limbs => (kernels::GEMM_SM90_TWO_LIMBS, Tiling::Sm90),
-            true if hopper => (kernels::GEMM_SM90, Tiling::Sm90),
+            true if rounds => (kernels::GEMM_SM90_ROUNDING, sm90),
+            true if hopper && two_limbs => (kernels::GEMM_SM90_TWO_LIMBS, sm90),
+            true if hopper => (kernels::GEMM_SM90, sm90),
             true if two_limbs => (kernels::GEMM_SM80_TWO_LIMBS, Tiling::Sm80),
             true => (kernels::GEMM_SM80, Tiling::Sm80),
             false if s4 => (kernels::GEMV_S4, Tiling::Gemv(4)),
@@ -204,6 +156,7 @@ impl Planner<'_> {
             false => (kernels::GEMV_4, Tiling::Gemv(4)),
         };
         let order = match (tiled, halves) {
+            _ if rounds => Order::RoundedHalves,
             (true, true) => Order::SwizzledHalves,
             (true, false) => Order::SwizzledLimbs,
             (false, true) => Order::LaneHalves,
@@ -308,6 +261,11 @@ impl Pass {
         worthwhile.min(idle).clamp(1, QUANTIZE_THREAD_COLS as usize / 4).ilog2()
     }
 
+    /// The lengths of the runs whose sums its formats need, as bits.
+    pub fn offset_cols(&self) -> u32 {
+        self.gemms.iter().fold(0, |all, gemm| all | gemm.layout.resident().offset_cols)
+    }
+
     /// A block has just enough threads to hold its row.
     pub fn quantize_launch(
         &self,
@@ -335,10 +293,6 @@ impl Gemm {
         self.device_jobs.map_or(self.token_blocks == self.jobs.len(), |jobs| jobs.read_once)
     }
 
-    pub fn block_tokens(&self) -> usize {
-        self.kernel.block_shape(&self.layout).1
-    }
-
     /// Equal shares of the first matrices, which take at most `cache_bytes` together.
     pub fn l2_prefetch(&self, cache_bytes: usize) -> L2Prefetch {
         let mut start = L2Prefetch::default();
@@ -353,40 +307,6 @@ impl Gemm {
         }
         start
     }
-
-    pub fn grid(&self, capabilities: &Capabilities) -> Grid {
-        let (block_rows, block_tokens) = self.kernel.block_shape(&self.layout);
-        let row_blocks = (self.layout.rows as usize).div_ceil(block_rows);
-        let tiles = row_blocks * self.token_blocks;
-        let splits = match self.kernel.1 {
-            Tiling::Sm80 | Tiling::Sm90 => {
-                self.splits(tiles, block_rows * block_tokens * size_of::<u64>(), capabilities)
-            }
-            _ => 1,
-        };
-        let blocks = tiles * splits;
-        let looping = self.kernel.1 == Tiling::Sm90;
-        let launched =
-            if looping { looping_blocks(blocks, capabilities.multiprocessors) } else { blocks };
-        let mut launch = self.kernel.0.on(launched);
-        launch.threads /= self.kernel.blocks_per_sm(&self.layout);
-        launch.shared_bytes /= self.kernel.blocks_per_sm(&self.layout);
-        Grid { launch, row_blocks, splits, blocks }
-    }
-
-    /// Split-K: divides the columns among blocks when whole tiles would leave multiprocessors idle.
-    fn splits(&self, tiles: usize, tile_bytes: usize, capabilities: &Capabilities) -> usize {
-        let splits = self.layout.segments().div_ceil(SPLIT_SEGMENTS) as usize;
-        let resident =
-            self.kernel.blocks_per_sm(&self.layout) as usize * capabilities.multiprocessors;
-        let waves = |blocks: usize| blocks.div_ceil(resident);
-        let split_stages = (SPLIT_SEGMENTS * self.layout.segment_stages()) as usize;
-        let whole_cost = waves(tiles) * (self.layout.stages() as usize + TILE_OVERHEAD);
-        let split_cost = waves(tiles * splits) * (split_stages + SPLIT_OVERHEAD);
-        // The outliers' sums take less than the room of one more split.
-        let fits = tiles * (splits + 1) * tile_bytes <= capabilities.scratch.partials();
-        if split_cost < whole_cost && fits { splits } else { 1 }
-    }
 }
 
 #[cfg(test)]
@@ -395,7 +315,8 @@ mod tests {
 
     use super::*;
     use crate::backend::Weights;
-    use crate::backend::cuda::kernels::Coding;
+    use crate::backend::cuda::kernels::Kernel;
+    use crate::backend::scratch::ScratchSizes;
     use crate::formats::{Format, Spec};
 
     const Q4: Format = Format::Q4;
@@ -479,6 +400,29 @@ mod tests {
     }
 
     #[test]
+    fn tiles_shrink_where_that_fills_the_waves() {
+        let shape = |format, cols, rows, tokens| {
+            let jobs = pairs(&[(format, tokens)], cols, rows);
+            let gemm = &mut passes(&jobs[..1], Tier::Wgmma)[0].gemms[0];
+            gemm.fill_waves(&Capabilities::of_tier(Tier::Wgmma));
+            gemm.block_shape()
+        };
+        assert_eq!(shape(Q4, 16384, 6144, 512), (192, 64));
+        assert_eq!(shape(Format::Q4_0, 14336, 4096, 512), (128, 64));
+        assert_eq!(shape(Format::Q4_0, 4096, 14336, 8), (128, 8));
+    }
+
+    #[test]
+    fn only_large_batches_on_hopper_are_rounded_to_f16() {
+        let rounds = |tier, tokens| {
+            let jobs = pairs(&[(Format::Q4_0, tokens)], 4096, 64);
+            let request = Gemms::new(&jobs, Address(0), Address(0), Precision::F16);
+            plan(&request, &Capabilities::of_tier(tier))[0].order == Order::RoundedHalves
+        };
+        assert!(rounds(Tier::Wgmma, 17) && !rounds(Tier::Wgmma, 16) && !rounds(Tier::Mma, 512));
+    }
+
+    #[test]
     fn an_l2_prefetch_stays_within_the_cache_and_the_weights() {
         let fetched = |experts, cols, rows, cache_bytes| {
             let passes = passes(&pairs(&vec![(Q4, 1); experts], cols, rows), Tier::Wgmma);
@@ -510,14 +454,15 @@ mod tests {
                 jobs.iter().flat_map(|job| (0..job.rows).map(|i| (job.output_row + i, job.input_row + i))).collect();
             let mut computed = Vec::new();
             let request = Gemms::new(&jobs, Address(0), Address(0), Precision::ThreeLimbs);
-            for pass in plan(&request, &device) {
+            for mut pass in plan(&request, &device) {
+                pass.gemms.iter_mut().for_each(|gemm| gemm.fill_waves(&device));
                 let bytes = pass.groups * group_bytes(pass.order, &pass.gemms[0].layout).iter().sum::<usize>();
                 prop_assert!(pass.runs.len() <= MAX_JOBS && (bytes <= scratch.activations() || pass.groups == 1));
                 for gemm in &pass.gemms {
                     let grid = gemm.grid(&device);
-                    let (block_rows, block_tokens) = gemm.kernel.block_shape(&gemm.layout);
+                    let (block_rows, _) = gemm.block_shape();
                     prop_assert!(gemm.jobs.len() <= MAX_JOBS && grid.row_blocks * block_rows >= rows);
-                    prop_assert!(grid.splits == 1 || grid.blocks * block_rows * block_tokens * 8 <= scratch.partials());
+                    prop_assert!(grid.splits == 1 || grid.blocks * gemm.kernel.partial_bytes(&gemm.layout) <= scratch.partials());
                     for job in &gemm.jobs {
                         let run = pass.runs.iter().find(|run| run.first_group == job.first_group).unwrap();
                         let first = (usize::from(job.output_row), usize::from(run.input_row));

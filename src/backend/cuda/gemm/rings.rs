@@ -11,7 +11,7 @@ use crate::backend::cuda::params::*;
 
 const SM_SHARED_BYTES: u32 = 228 << 10;
 /// What a block takes beside its dynamic shared memory.
-const STATIC_BYTES: Range<u32> = (2 << 10)..(7 << 10);
+const STATIC_BYTES: Range<u32> = (4 << 10)..(10 << 10);
 /// With this much dynamic shared memory, two blocks do not fit an SM.
 const WIDE_BYTES: u32 = SM_SHARED_BYTES / 2 - STATIC_BYTES.start + 256;
 /// A launch of that kind takes more slots only within this.
@@ -44,9 +44,9 @@ impl Rings {
         let narrow = before >= Some(WIDE_BYTES) && within(room) >= MIN_SLOTS;
         let slots = within(if narrow { room } else { MOST_WIDE_BYTES }).max(MIN_SLOTS);
         let shared_bytes = (offset + slots * level).max(if narrow { 0 } else { WIDE_BYTES });
-        // A launch after another kind of kernel starts late. It has its row due at once, and its
-        // warps must not be left waiting for the copy engine.
-        let early_slots = if before.is_some() { slots } else { 1 };
+        // A launch that starts late has its row due at once, and its warps must not be left waiting
+        // for the copy engine.
+        let early_slots = if shared_bytes <= room { slots } else { 1 };
         Self { slots, early_slots, shared_bytes }
     }
 }

@@ -74,7 +74,7 @@ pub(super) fn plan(
     let mut passes: Vec<RoutedPass> = Vec::new();
     for (number, &(kind, _)) in catalog.kinds.iter().enumerate() {
         let mut pass = sample_pass(request, kind, usual_rows, device);
-        let block_tokens = pass.gemms[0].block_tokens() as u32;
+        let block_tokens = pass.gemms[0].block_shape().1 as u32;
         let table = JobTable { block_tokens, kind: number as u32, ..Default::default() };
         let key = (kind.is_down, pass.order);
         match passes.iter_mut().find(|known| (known.is_down, known.pass.order) == key) {

@@ -8,8 +8,13 @@ pub const STAGE_COLS: u32 = 128;
 pub const GROUP_TOKENS: u32 = 8;
 /// Bytes that quantized activations keep for each value: as limbs, whatever the precision...
 pub const MAX_LIMBS: u32 = 3;
-/// ...and as two halves.
+/// ...as two halves...
 pub const HALF_PLANES: u32 = 4;
+/// ...and as one.
+pub const ROUNDED_PLANES: u32 = 2;
+/// The room for run sums: of a token group in a stage, and of a single token in a tile.
+pub const RUN_SUM_BYTES: u32 = 384;
+pub const TOKEN_RUN_SUM_BYTES: u32 = 16;
 /// Jobs in one launch: gate and up of a whole group.
 pub const MAX_JOBS: usize = 128;
 /// Jobs that travel in a parameter block, each kilobyte of which costs the host about 0.3 µs.
@@ -55,10 +60,13 @@ pub const MMA_BLOCK_TOKENS: u32 = 32;
 /// Within the 99 KiB of consumer cards.
 pub const MMA_SHARED_BYTES: u32 = 96 * 1024;
 
-/// Warps that multiply, one row tile each. A further warpgroup is their producer.
+/// The most warps that multiply, one row tile each. A further warpgroup is their producer.
 pub const WGMMA_WARPS: u32 = 12;
+pub const WGMMA_ALIGNMENT: u32 = 1024;
 pub const WGMMA_THREADS: u32 = 512;
+/// The most tokens in a tile: of limbs, and of rounded halves.
 pub const WGMMA_BLOCK_TOKENS: u32 = 64;
+pub const WGMMA_ROUNDING_TOKENS: u32 = 128;
 pub const WGMMA_SHARED_BYTES: u32 = 224 * 1024;
 
 pub const F32_GEMV_WARPS: u32 = 8;
@@ -79,6 +87,7 @@ pub enum Order {
     SwizzledLimbs,
     LaneHalves,
     SwizzledHalves,
+    RoundedHalves,
 }
 
 /// Consecutive input rows that go to consecutive slots.
@@ -153,6 +162,8 @@ pub struct QuantizeParams {
     pub cols: u32,
     pub stages: u32,
     pub order: Order,
+    /// The lengths of the runs whose sums are wanted, as bits.
+    pub offset_cols: u32,
     pub rows: u32,
     /// The log2 of the blocks for each row. Any further blocks copy the jobs and prefetch.
     pub row_block_shift: u32,
@@ -199,6 +210,9 @@ pub struct GemmParams {
     /// Blocks that share a tile.
     pub splits: u32,
     pub row_blocks: u32,
+    /// The shape of a tile.
+    pub block_row_tiles: u32,
+    pub block_tokens: u32,
     /// Blocks of work in all jobs.
     pub blocks: u32,
     /// Weights that each GEMV warp asks L2 for while the previous kernel finishes.

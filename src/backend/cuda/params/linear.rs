@@ -5,7 +5,7 @@ use super::{DeviceTables, GateParams, Layout, Outlier, Rounding, WARP_THREADS};
 pub const FUSED_GEMV_WARPS: u32 = 16;
 pub const FUSED_GEMV_THREADS: u32 = FUSED_GEMV_WARPS * WARP_THREADS;
 /// With the static part, within Turing's 64 KiB.
-pub const FUSED_GEMV_SHARED_BYTES: u32 = 56 * 1024;
+pub const FUSED_GEMV_SHARED_BYTES: u32 = 55 * 1024;
 /// The most lines of the input, of a vec4 in each lane, that a warp holds.
 pub const FUSED_GEMV_WARP_LINES: u32 = 8;
 /// On Hopper: the tiles in a slot of a warp's ring, which are half as many from 8 bits on.

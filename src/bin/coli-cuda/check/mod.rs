@@ -51,6 +51,7 @@ pub fn run(config: &Config) -> Result<()> {
 fn select(arithmetic: Arithmetic) -> coli_cuda::Result<()> {
     Setting::Limbs.set(Some(if arithmetic == Arithmetic::TwoLimbs { "2" } else { "3" }))?;
     Setting::TcInt4.set(Some(if arithmetic == Arithmetic::Int4 { "1" } else { "0" }))?;
+    Setting::F16.set(Some("0"))?;
     Setting::TcMinRows.set(Some("1"))
 }
 

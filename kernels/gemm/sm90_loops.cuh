@@ -1,0 +1,205 @@
+// The main loops of the wgmma GEMM: how a warpgroup multiplies one stage.
+//
+// Each has the weights as the register operand, and the planes of some token groups as N.
+// `multiply<Groups>` takes a tile's first so many groups. `kFewGroups` is the least that it is
+// compiled for.
+#pragma once
+
+#include "gemm/accumulator.cuh"
+#include "gemm/sm90_stage.cuh"
+
+template <class Format, int Limbs>
+struct LimbLoop : Sm90Loop {
+    static constexpr int kGroups = WGMMA_BLOCK_TOKENS / GROUP_TOKENS;
+    static constexpr int kGroupColumns = Limbs * GROUP_TOKENS;
+    using Block = Stage<Format, Limbs, MAX_LIMBS, kGroups>;
+    using Sums = Accumulator<Format, Limbs>;
+
+    // The B operand for one step of a stage, from a token group on.
+    static DEVICE SharedOperand limbs(const Block& stage, int group, int step) {
+        return SharedOperand(stage.groups(), kAtomBytes) + group * Block::kGroupBytes +
+               step * kStepCols;
+    }
+};
+
+// With one scale for the row, the sums stay in the tensor cores' registers from end to end.
+template <class Format, int Limbs>
+struct RowScaleLoop : LimbLoop<Format, Limbs> {
+    using Base = LimbLoop<Format, Limbs>;
+    static constexpr int kFewGroups = 2;
+
+    template <int Groups>
+    static DEVICE void multiply(const typename Base::Block& stage, typename Base::Sums* sums) {
+        // The most token groups that one MMA covers.
+        constexpr int kWidest = 4;
+        Fragments<kTileSteps> a[kStageTiles];
+#pragma unroll
+        for (int tile = 0; tile < kStageTiles; ++tile) {
+            a[tile] = Format::unpack(stage.read_codes(tile), {});
+            pin(a[tile].step);
+        }
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < kStageTiles * kTileSteps; ++step) {
+            uint32_t(&operands)[4] = a[step / kTileSteps].step[step % kTileSteps];
+            wgmma_s8<(Groups < kWidest ? Groups : kWidest) * Base::kGroupColumns>(
+                *sums[0].limb, operands, Base::limbs(stage, 0, step), true);
+            if constexpr (Groups > kWidest) {
+                wgmma_s8<(Groups - kWidest) * Base::kGroupColumns>(
+                    *sums[kWidest].limb, operands, Base::limbs(stage, kWidest, step), true);
+            }
+        }
+        wgmma_finish();
+#pragma unroll
+        for (int group = 0; group < Groups; ++group) {
+            pin(sums[group].limb);
+        }
+    }
+};
+
+// A stage with grouped scales. Each scaled run of columns has exact sums of its own, which are then
+// scaled in f32. A piece is one run for two token groups. Several are under way at once, so that
+// scaling one overlaps the MMAs of the next.
+template <class Format, int Limbs, int Groups>
+class PiecePipeline {
+    using Loop = LimbLoop<Format, Limbs>;
+
+    // The runs that end before a step of a tile.
+    static __host__ __device__ constexpr int runs_before(int step) {
+        static_assert(Format::kSteps <= 4);
+        const uint32_t ends = Format::kScaledSteps & ((1 << step) - 1);
+        return (ends & 1) + (ends >> 1 & 1) + (ends >> 2 & 1) + (ends >> 3);
+    }
+
+    // With wider pieces, ptxas runs out of registers and serializes the MMAs.
+    static constexpr int kWidth = Groups < 2 ? Groups : 2;
+    static_assert(Groups % kWidth == 0);
+    static constexpr int kRunPieces = Groups / kWidth;
+    static constexpr int kTilePieces = runs_before(Format::kSteps) * kRunPieces;
+    // There are registers for the exact sums of this many token groups.
+    static constexpr int kOpenGroups = Format::kSteps > kTileSteps ? 4 : 6;
+    static constexpr bool kLowers = kLowersCodes<Format, Groups>;
+    using Exact = int[kWidth][Limbs][kLaneOutputs];
+
+  public:
+    DEVICE PiecePipeline(const typename Loop::Block& stage, typename Loop::Sums* sums)
+        : stage_(stage), sums_(sums) {}
+
+    // Takes the pieces from `Next` on. `open` are the sums of those under way, oldest first.
+    template <int Next = 0, class... Open>
+    DEVICE void run(Open&... open) {
+        if constexpr (Next < kStageTiles * kTilePieces && sizeof...(Open) * kWidth < kOpenGroups) {
+            Exact exact;
+            start<Next>(exact);
+            run<Next + 1>(open..., exact);
+        } else if constexpr (sizeof...(Open) > 0) {
+            finish_oldest<Next>(open...);
+        }
+    }
+
+  private:
+    static __host__ __device__ constexpr bool has_step(int piece, int step) {
+        return step >= 0 && runs_before(step) == piece % kTilePieces / kRunPieces;
+    }
+
+    template <int Piece>
+    DEVICE void start(Exact& exact) {
+        constexpr int kTile = Piece / kTilePieces;
+        if constexpr (Piece % kTilePieces == 0) {
+            const auto tile = stage_.read_tile(kTile);
+            a_[kTile] = Format::unpack(tile.codes, tile.scales.sub_scales());
+            factors_[kTile] = tile.factors();
+            if constexpr (kLowers) {
+                NarrowCodes::lower(a_[kTile], factors_[kTile]);
+            }
+            pin(a_[kTile].step);
+        }
+        wgmma_begin();
+#pragma unroll
+        for (int step = 0; step < Format::kSteps; ++step) {
+            if (has_step(Piece, step)) {
+                const SharedOperand b = Loop::limbs(stage_, Piece % kRunPieces * kWidth,
+                                                    kTile * kTileSteps + step % kTileSteps);
+                wgmma_s8<kWidth * Loop::kGroupColumns>(**exact, a_[kTile].step[step], b,
+                                                       has_step(Piece, step - 1));
+            }
+        }
+        wgmma_commit();
+    }
+
+    template <int Next, class... Later>
+    DEVICE void finish_oldest(Exact& exact, Later&... later) {
+        constexpr int kPiece = Next - 1 - sizeof...(Later);
+        constexpr int kTile = kPiece / kTilePieces;
+        wgmma_await<sizeof...(Later)>();
+        pin(exact);
+#pragma unroll
+        for (int i = 0; i < kWidth * Format::kSteps; ++i) {
+            const int group = kPiece % kRunPieces * kWidth + i % kWidth;
+            const int step = i / kWidth;
+            if (has_step(kPiece, step) && scale_follows<Format>(step)) {
+                sums_[group].template add_scaled<kLowers>(exact[i % kWidth],
+                                                          factors_[kTile].of[step]);
+                if (step == Format::kSteps - 1) {
+                    sums_[group].add_offsets(stage_.run_sums(group), kTile, factors_[kTile]);
+                }
+            }
+        }
+        run<Next>(later...);
+    }
+
+    const typename Loop::Block& stage_;
+    typename Loop::Sums* sums_;
+    Fragments<Format::kSteps> a_[kStageTiles];
+    RowFactors<Format> factors_[kStageTiles];
+};
+
+template <class Format, int Limbs>
+struct GroupScaleLoop : LimbLoop<Format, Limbs> {
+    using Base = LimbLoop<Format, Limbs>;
+    static constexpr int kFewGroups = 1;
+
+    static constexpr int kSharedBytes = Base::kGroups * WGMMA_WARPS * kLanes * sizeof(float4);
+
+    // The sums of earlier segments wait in shared memory, which leaves their registers to pieces.
+    float4* earlier;
+
+    template <int Groups>
+    DEVICE void begin(uint8_t* shared) {
+        earlier = as<float4>(shared) + threadIdx.x / kLanes * Base::kGroups * kLanes + lane_id();
+#pragma unroll
+        for (int group = 0; group < Groups; ++group) {
+            earlier[group * kLanes] = {};
+        }
+    }
+
+    template <int Groups>
+    DEVICE void next_segment(typename Base::Sums* sums) const {
+#pragma unroll
+        for (int group = 0; group < Groups; ++group) {
+            float(&segment)[kLaneOutputs] = sums[group].segment;
+            const float4 before = earlier[group * kLanes];
+            earlier[group * kLanes] = {before.x + segment[0], before.y + segment[1],
+                                       before.z + segment[2], before.w + segment[3]};
+            memset(segment, 0, sizeof segment);
+        }
+    }
+
+    template <int Groups>
+    DEVICE void finish(typename Base::Sums* sums) const {
+#pragma unroll
+        for (int group = 0; group < Groups; ++group) {
+            const float4 before = earlier[group * kLanes];
+            memcpy(sums[group].earlier, &before, sizeof before);
+        }
+    }
+
+    template <int Groups>
+    static DEVICE void multiply(const typename Base::Block& stage, typename Base::Sums* sums) {
+        PiecePipeline<Format, Limbs, Groups>(stage, sums).run();
+    }
+};
+
+template <class Format, int Limbs>
+using ExactLoop = std::conditional_t<kGrouped<Format>, GroupScaleLoop<Format, Limbs>,
+                                     RowScaleLoop<Format, Limbs>>;

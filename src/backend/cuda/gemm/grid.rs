@@ -1,0 +1,138 @@
+//! Lays a GEMM's work over blocks: the shape of a tile, split-K, and the grid.
+
+use super::plan::Gemm;
+use super::wgmma_tile::WgmmaTile;
+use crate::backend::cuda::kernels::{Capabilities, Kernel, Launch};
+use crate::backend::cuda::params::*;
+use crate::backend::scratch::ScratchSizes;
+
+/// What starting and finishing a tile costs, whole or split, in the time of one stage.
+const TILE_OVERHEAD: usize = 2;
+const SPLIT_OVERHEAD: usize = 6;
+/// The sums of one row tile and token group.
+const PARTIAL_UNIT_BYTES: usize = (TILE_ROWS * GROUP_TOKENS) as usize * size_of::<u64>();
+/// Each row tile of a split launch needs a counter, and at least two units of sums.
+pub(crate) const MAX_ARRIVALS: usize = ScratchSizes::FULL.partials() / (2 * PARTIAL_UNIT_BYTES);
+
+/// How a GEMM's work is laid over blocks.
+pub(crate) struct Grid {
+    pub launch: Launch<GemmParams>,
+    pub row_blocks: usize,
+    pub splits: usize,
+    pub blocks: usize,
+}
+
+pub(crate) fn segment_warps(layout: &Layout) -> u32 {
+    layout.segments().next_power_of_two()
+}
+
+/// How a kernel divides its work.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Tiling {
+    /// The weight rows and the tokens of a block.
+    F32(u32, u32),
+    /// The tokens of a block.
+    Gemv(u32),
+    Sm80,
+    Sm90(WgmmaTile),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Choice(pub(super) Kernel<GemmParams>, pub(super) Tiling);
+
+impl Choice {
+    /// Blocks of a tiled kernel that share an SM.
+    fn blocks_per_sm(self, layout: &Layout) -> u32 {
+        if self.1 == Tiling::Sm80 && !layout.has_wide_blocks() { MMA_NARROW_BLOCKS } else { 1 }
+    }
+
+    /// The weight rows and the tokens that one block computes.
+    pub(super) fn block_shape(self, layout: &Layout) -> (usize, usize) {
+        let (rows, tokens) = match self.1 {
+            Tiling::F32(rows, tokens) => (rows, tokens),
+            Tiling::Gemv(tokens) => (GEMV_WARPS / segment_warps(layout) * TILE_ROWS, tokens),
+            Tiling::Sm80 => (
+                MMA_WARPS / self.blocks_per_sm(layout) * MMA_WARP_TILES * TILE_ROWS,
+                MMA_BLOCK_TOKENS,
+            ),
+            Tiling::Sm90(tile) => (tile.row_tiles * TILE_ROWS, tile.tokens),
+        };
+        (rows as usize, tokens as usize)
+    }
+
+    /// The scratch for a tile's sums, if it is split.
+    pub(super) fn partial_bytes(self, layout: &Layout) -> usize {
+        let (rows, tokens) = match self.1 {
+            Tiling::Sm90(tile) => Self(self.0, Tiling::Sm90(tile.largest())).block_shape(layout),
+            _ => self.block_shape(layout),
+        };
+        rows * tokens * size_of::<u64>()
+    }
+}
+
+/// Blocks to launch when each takes every so-manyth piece of work. An odd number, where that costs no
+/// extra round, keeps a block from meeting only full token blocks or only partial ones.
+fn looping_blocks(work: usize, multiprocessors: usize) -> usize {
+    let odd = if multiprocessors.is_multiple_of(2) { multiprocessors - 1 } else { multiprocessors };
+    let same_rounds = work.div_ceil(odd) == work.div_ceil(multiprocessors);
+    work.min(if same_rounds { odd } else { multiprocessors })
+}
+
+impl Gemm {
+    pub fn block_shape(&self) -> (usize, usize) {
+        self.kernel.block_shape(&self.layout)
+    }
+
+    /// For a GEMM that is launched with the jobs that it has. A few tiles beyond a whole wave cost
+    /// another wave, so smaller ones may finish sooner. No bit depends on their shape.
+    pub fn fill_waves(&mut self, capabilities: &Capabilities) {
+        let Choice(kernel, Tiling::Sm90(covering)) = self.kernel else { return };
+        let time = |&tile: &WgmmaTile| {
+            let tokens = self.jobs.iter().map(|job| usize::from(job.tokens));
+            let blocks: usize =
+                tokens.clone().map(|count| count.div_ceil(tile.tokens as usize)).sum();
+            let tiles = blocks * self.layout.rows.div_ceil(tile.row_tiles * TILE_ROWS) as usize;
+            let (stages, _) = self.best_split(tiles, capabilities);
+            stages * tokens.map(|count| tile.stage_cost(count)).sum::<usize>() / blocks
+        };
+        let tile = covering.candidates().min_by_key(time).unwrap_or(covering);
+        self.kernel = Choice(kernel, Tiling::Sm90(tile));
+        self.token_blocks = 0;
+        for job in &mut self.jobs {
+            job.first_block = self.token_blocks as u16;
+            self.token_blocks += usize::from(job.tokens).div_ceil(tile.tokens as usize);
+        }
+    }
+
+    pub fn grid(&self, capabilities: &Capabilities) -> Grid {
+        let row_blocks = (self.layout.rows as usize).div_ceil(self.block_shape().0);
+        let tiles = row_blocks * self.token_blocks;
+        let tiled = matches!(self.kernel.1, Tiling::Sm80 | Tiling::Sm90(_));
+        let splits = if tiled { self.best_split(tiles, capabilities).1 } else { 1 };
+        let blocks = tiles * splits;
+        let looping = matches!(self.kernel.1, Tiling::Sm90(_));
+        // Each looping block needs scratch for its outliers' sums, which are half as wide.
+        let rooms = 2 * capabilities.scratch.partials() / self.kernel.partial_bytes(&self.layout);
+        let at_once = capabilities.multiprocessors.min(rooms);
+        let mut launch =
+            self.kernel.0.on(if looping { looping_blocks(blocks, at_once) } else { blocks });
+        launch.threads /= self.kernel.blocks_per_sm(&self.layout);
+        launch.shared_bytes /= self.kernel.blocks_per_sm(&self.layout);
+        Grid { launch, row_blocks, splits, blocks }
+    }
+
+    /// Split-K divides the columns among blocks when whole tiles would leave multiprocessors idle.
+    /// Returns the time that the tiles then take, in stages, and the blocks for each.
+    fn best_split(&self, tiles: usize, capabilities: &Capabilities) -> (usize, usize) {
+        let splits = self.layout.segments().div_ceil(SPLIT_SEGMENTS) as usize;
+        let resident =
+            self.kernel.blocks_per_sm(&self.layout) as usize * capabilities.multiprocessors;
+        let waves = |blocks: usize| blocks.div_ceil(resident);
+        let split_stages = (SPLIT_SEGMENTS * self.layout.segment_stages()) as usize;
+        let whole = (waves(tiles) * (self.layout.stages() as usize + TILE_OVERHEAD), 1);
+        let split = (waves(tiles * splits) * (split_stages + SPLIT_OVERHEAD), splits);
+        // The outliers' sums take less than the room of one more split.
+        let bytes = tiles * (splits + 1) * self.kernel.partial_bytes(&self.layout);
+        if bytes <= capabilities.scratch.partials() { whole.min(split) } else { whole }
+    }
+}
