@@ -97,7 +97,7 @@ DEVICE void pin(Part (&parts)[Count]) {
 // Sums that are only written hold no registers until then.
 #define WGMMA_IF_WIDTH(n, count, types, options, kind)     \
     if constexpr (N == n) {                                \
-        if (accumulate) {                                  \
+        if (accumulate || in_place) {                      \
             WGMMA_ASM(n, count, types, options, "+" kind); \
         } else {                                           \
             WGMMA_ASM(n, count, types, options, "=" kind); \
@@ -116,9 +116,11 @@ DEVICE void pin(Part (&parts)[Count]) {
     WGMMA_IF_WIDTH(128, 64, types, options, kind)
 
 // sums[64 x N] = a[64 x 32] * b[32 x N], plus their old values if `accumulate`. A warp has 16 rows,
-// and a lane four sums of every 8 columns, as with `mma.sync`.
+// and a lane four sums of every 8 columns, as with `mma.sync`. `in_place` keeps new sums in the
+// registers of the old, so that ptxas cannot start the MMA sooner at the price of more.
 template <int N>
-DEVICE void wgmma_s8(int* sums, uint32_t (&a)[4], SharedOperand b, bool accumulate) {
+DEVICE void wgmma_s8(int* sums, uint32_t (&a)[4], SharedOperand b, bool accumulate,
+                     bool in_place = false) {
     WGMMA("k32.s32.s8.s8", "", "r")
 }
 
@@ -127,7 +129,8 @@ enum class Lines { kAlongK, kAlongN };
 
 // The same for 16 terms of f16 or bf16.
 template <int N, Lines B = Lines::kAlongK, bool Bf16 = false>
-DEVICE void wgmma_halves(float* sums, uint32_t (&a)[4], SharedOperand b, bool accumulate) {
+DEVICE void wgmma_halves(float* sums, uint32_t (&a)[4], SharedOperand b, bool accumulate,
+                         bool in_place = false) {
     if constexpr (Bf16 && B == Lines::kAlongN) {
         WGMMA("k16.f32.bf16.bf16", ", 1, 1, 1", "f")
     } else if constexpr (Bf16) {

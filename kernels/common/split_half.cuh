@@ -74,6 +74,14 @@ DEVICE uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
     return sum;
 }
 
+// Bytes `2 * pair` and the next of four signed ones, as halves of `kByteBias` more. A byte in
+// offset binary becomes that under a high byte of 0x64.
+constexpr float kByteBias = 1152;
+
+DEVICE uint32_t biased_halves(uint32_t bytes, int pair) {
+    return __byte_perm(bytes ^ 0x80808080u, 0x64646464u, pair == 0 ? 0x4140 : 0x4342);
+}
+
 // Two values, as a register of high halves and one of low halves.
 struct SplitPair {
     uint32_t high;

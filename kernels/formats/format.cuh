@@ -93,7 +93,8 @@ struct TiledFormat : Listed<C> {
     // An operand times its scale is the weight times this.
     static constexpr int kOperandFactor = 1;
     // Whether operands are signed nibbles at the top of a byte, in runs of 32 with scales in the
-    // f16 range. The sums of a run's three limbs then fit one integer: see `NarrowCodes`.
+    // f16 range. The sums of a run's three limbs then fit one integer: see `NarrowCodes` and
+    // `DigitMma`.
     static constexpr bool kNarrow = false;
     // Whether its operands are f16 or bf16, and meet activations that are a high and a low f16.
     static constexpr bool kHalves = false;

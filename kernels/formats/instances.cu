@@ -11,6 +11,11 @@ KERNEL(repack, RepackParams, FLAT_THREADS, 0, 1, repack_word<THIS_FORMAT>)
 
 using Format = THIS_FORMAT;
 using GemvFormat = GemvVariant<Format>::Format;
+#ifdef KERNELS_NARROW
+static_assert(Format::kNarrow);
+#else
+static_assert(!Format::kNarrow);
+#endif
 constexpr int kBlocks = kGemvBlocks<Format>;
 
 #ifndef KERNELS_HALVES

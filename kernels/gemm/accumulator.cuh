@@ -42,10 +42,6 @@ struct NarrowCodes {
     }
 };
 
-// Lowering the codes pays from two token groups on.
-template <class Format, int Groups>
-constexpr bool kLowersCodes = Format::kNarrow&& Groups > 1;
-
 template <class Format, int Limbs, bool Grouped = kGrouped<Format>>
 struct Accumulator;
 
@@ -84,7 +80,7 @@ struct Accumulator<Format, Limbs, true> {
     float segment[kLaneOutputs] = {};
 
     // `scales` are those of the lane's two rows. `Lowered` is for `NarrowCodes`.
-    template <bool Lowered>
+    template <bool Lowered = false>
     DEVICE void add_scaled(const int (&sums)[Limbs][kLaneOutputs], const float (&scales)[2]) {
 #pragma unroll
         for (int output = 0; output < kLaneOutputs; ++output) {
@@ -93,6 +89,15 @@ struct Accumulator<Format, Limbs, true> {
             const int whole = static_cast<uint32_t>(top) * kTopLimbWeight + lower;
             const float sum = Lowered ? static_cast<float>(whole) : group_sum(top, lower);
             segment[output] = fmaf(sum, scales[output / 2], segment[output]);
+        }
+    }
+
+    // The same for the sums of high and of low halves or digits.
+    DEVICE void add_scaled(const float (&sums)[2][kLaneOutputs], const float (&scales)[2]) {
+#pragma unroll
+        for (int output = 0; output < kLaneOutputs; ++output) {
+            segment[output] =
+                add_group(segment[output], sums[0][output], sums[1][output], scales[output / 2]);
         }
     }
 
@@ -117,15 +122,10 @@ struct Accumulator<Format, Limbs, true> {
     template <class Mma>
     DEVICE void add_tile(const HalfFragments& a, const uint4 (&b)[HALF_PLANES],
                          const RowFactors<Format>& factors) {
-        float high[kLaneOutputs] = {};
-        float low[kLaneOutputs] = {};
-        Mma::multiply(high, a, b);
-        Mma::multiply(low, a, b + 2);
-#pragma unroll
-        for (int output = 0; output < kLaneOutputs; ++output) {
-            segment[output] =
-                add_group(segment[output], high[output], low[output], factors.of[1][output / 2]);
-        }
+        float sums[2][kLaneOutputs] = {};
+        Mma::multiply(sums[0], a, b);
+        Mma::multiply(sums[1], a, b + 2);
+        add_scaled(sums, factors.of[1]);
     }
 
     template <class Mma>
@@ -139,8 +139,7 @@ struct Accumulator<Format, Limbs, true> {
                 Mma::multiply(sums[index], a.step[step], step, b[index]);
             }
             if (scale_follows<Format>(step)) {
-                add_scaled<kLowersCodes<Format, MMA_BLOCK_TOKENS / GROUP_TOKENS>>(sums,
-                                                                                  factors.of[step]);
+                add_scaled<Format::kNarrow>(sums, factors.of[step]);
                 memset(sums, 0, sizeof sums);
             }
         }

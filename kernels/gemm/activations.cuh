@@ -15,7 +15,8 @@
 // f16 operands meet halves instead: the scaled value as a high and a low one. The `Halves` orders
 // have four planes in the place of the three limbs. Where a limb's word holds four columns, theirs
 // hold the high halves of the first two, those of the last two, and then the low halves likewise.
-// `RoundedHalves` has only the first two.
+// `RoundedHalves` has only the first two. `Digits` has the limbs' integer in that layout, as two
+// f16s of 12 bits, in units of `kDigitUnit` top limbs.
 //
 // A format's offsets meet run sums: those of a token's rounded values over 32 or 16 columns, as
 // floats in top limbs. A stage has the longer runs and then the shorter, each as
@@ -30,6 +31,9 @@ constexpr int kLongRunCols = 32;
 constexpr int kShortRunCols = 16;
 constexpr int kTopLimbWeight = 65536;
 constexpr float kTopLimbUnit = 1.0f / kTopLimbWeight;
+constexpr int kHighDigitWeight = 4096;
+// Keeps both digits among the normal f16s.
+constexpr float kDigitUnit = 0x1p-8f;
 
 DEVICE uint64_t group_stage_offset(uint32_t group, uint32_t stage, uint32_t stages,
                                    uint32_t planes) {
@@ -80,6 +84,8 @@ struct GroupPlanes {
     static constexpr int kSumsOffset = Count * kLimbPlaneBytes + Sums::kStart;
     static constexpr int kSumsTileBytes = Sums::kGroupBytes;
 };
+
+struct DigitPlanes : GroupPlanes<HALF_PLANES> {};
 
 template <int Count, int OffsetCols>
 struct TokenPlanes {

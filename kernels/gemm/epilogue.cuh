@@ -46,14 +46,15 @@ class Epilogue {
     template <class Sums, int Groups, class Gather>
     DEVICE void finish(const Sums (&sums)[Groups], const Outliers& outliers, Gather gather) const {
         const bool present = row_tile() < row_tiles(p_.layout);
-        float totals[Groups][kLaneOutputs];
+        float totals[Groups][kLaneOutputs] = {};
+        if (p_.splits == 1) {
 #pragma unroll
-        for (int i = 0; i < Groups * kLaneOutputs; ++i) {
-            Total<Sums::kFloats> total;
-            total.add(sums[i / kLaneOutputs].partial(i % kLaneOutputs));
-            totals[i / kLaneOutputs][i % kLaneOutputs] = total.in_top_limbs();
-        }
-        if (present && p_.splits > 1) {
+            for (int i = 0; i < Groups * kLaneOutputs; ++i) {
+                Total<Sums::kFloats> total;
+                total.add(sums[i / kLaneOutputs].partial(i % kLaneOutputs));
+                totals[i / kLaneOutputs][i % kLaneOutputs] = total.in_top_limbs();
+            }
+        } else if (present) {
             leave_partials(sums);
         }
         const bool any_outliers = has_any_outliers();

@@ -175,7 +175,7 @@ struct GemmSm80 {
         for (int i = 0; i < kWarpTiles; ++i) {
             a[i] = weights.tiles[place][i].template operands<Mma>();
             factors[i] = weights.tiles[place][i].factors();
-            if constexpr (kLowersCodes<Format, kGroups>) {
+            if constexpr (Format::kNarrow) {
                 NarrowCodes::lower(a[i], factors[i]);
             }
         }

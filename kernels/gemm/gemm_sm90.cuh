@@ -6,7 +6,7 @@
 // While one unpacks or applies grouped scales, the others keep the tensor cores busy.
 //
 // A fourth, the producer, fills a ring of stages by bulk copies, one warp each for activations,
-// weights and scales. Only the first of these waits for the previous kernel.
+// weights, scales and run sums. Weights and scales do not wait for the previous kernel.
 //
 // Outliers need a gather of weights, whose sums wait in scratch for the epilogue. With a scale per
 // row, the producer's two spare warps make it during the main loop. Sums in f32 leave them
@@ -24,7 +24,7 @@ struct GemmSm90 {
     static constexpr int kGroups = Loop::kGroups;
     static constexpr int kMostStages = 12;
     static constexpr int kRingBytes = WGMMA_SHARED_BYTES - kAtomBytes - Loop::kSharedBytes;
-    static constexpr int kProducers = kGrouped<Format> ? 3 : 2;
+    static constexpr int kProducers = 2 + kGrouped<Format> + (Block::kSumsBytes > 0);
     static constexpr bool kConsumersGather = Loop::Sums::kFloats;
     static constexpr int kSpareWarps = 4 - kProducers;
     static constexpr int kProducerRegisters = kConsumersGather ? 32 : 80;
@@ -75,31 +75,26 @@ struct GemmSm90 {
         }
     };
 
-    // Each of the first `Pieces` lanes copies one piece of every stage. Every warp works out its
-    // addresses before it waits for the previous kernel, since the first run of code is slow.
-    // `Piece` is no run-time argument, since a call through a pointer would take the address of
-    // `p`.
-    template <int Pieces, bool Waits, auto Piece>
+    // Copies one kind of piece into every stage. Every warp works out its addresses before it waits
+    // for the previous kernel, since the first run of code is slow. `Pieces` is no run-time
+    // argument, since a call through a pointer would take the address of `p`.
+    template <bool Waits, auto Pieces>
     static DEVICE void produce(const GemmParams& p, Ring ring, bool read_once) {
         const CachePolicy policy(read_once);
         for (Tiles tiles = {p}; tiles.remain(); tiles.advance()) {
-            const Work work = tiles.work();
+            const Work work = tiles.work().uniform();
             const uint32_t end = work.end_stage(p);
             for (uint32_t stage = work.first_stage(p); stage < end; ++stage) {
-                const StageCopy copy = Piece(p, work, stage, lane_id());
-                const uint32_t bytes = lane_id() < Pieces ? copy.bytes : 0;
-                const uint32_t total = __reduce_add_sync(kAllLanes, bytes);
+                const StageCopies copies = Pieces(p, work, stage);
                 ring.drained().wait(ring.parity ^ 1);
-                if (lane_id() == 0) {
-                    ring.filled().arrive_expecting(total);
-                }
-                __syncwarp();
                 if (Waits) {
                     pdl_wait();
                 }
-                if (bytes > 0) {
-                    ring.filled().copy(ring.base() + copy.offset, copy.source, bytes, policy);
+                if (elect_lane()) {
+                    ring.filled().arrive_expecting(copies.total_bytes());
+                    copies.start(ring.base(), ring.filled(), policy);
                 }
+                __syncwarp();
                 ring.advance();
             }
         }
@@ -203,11 +198,13 @@ struct GemmSm90 {
         } else {
             shrink_registers<kProducerRegisters>();
             if (warp == WGMMA_WARPS) {
-                produce<Block::kTokenPieces, true, Block::tokens>(p, ring, false);
+                produce<true, Block::planes>(p, ring, false);
             } else if (warp == WGMMA_WARPS + 1) {
-                produce<WGMMA_WARPS, false, Block::codes>(p, ring, p.read_once);
+                produce<false, Block::codes>(p, ring, p.read_once);
             } else if (warp == WGMMA_WARPS + 2 && kGrouped<Format>) {
-                produce<WGMMA_WARPS, false, Block::scales>(p, ring, p.read_once);
+                produce<false, Block::scales>(p, ring, p.read_once);
+            } else if constexpr (Block::kSumsBytes > 0) {
+                produce<true, Block::sums>(p, ring, false);
             } else if constexpr (!kConsumersGather) {
                 gather_ahead(p, barriers, warp - WGMMA_WARPS - kProducers);
             }

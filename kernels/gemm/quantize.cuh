@@ -94,10 +94,12 @@ DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint3
                 writer.template write_run_sums<Where>(col, vec4, sums);
             });
         };
-        if (planes.kCount == MAX_LIMBS && p.offset_cols & kLongRunCols) {
-            write_run_sums(GroupPlanes<MAX_LIMBS, kLongRunCols>{});
+        constexpr int kCount = decltype(planes)::kCount;
+        if ((kCount == MAX_LIMBS || std::is_same_v<decltype(planes), DigitPlanes>)&&p.offset_cols &
+            kLongRunCols) {
+            write_run_sums(GroupPlanes<kCount, kLongRunCols>{});
         }
-        if (planes.kCount == MAX_LIMBS && p.offset_cols & kShortRunCols) {
+        if (kCount == MAX_LIMBS && p.offset_cols & kShortRunCols) {
             write_run_sums(GroupPlanes<MAX_LIMBS, kShortRunCols>{});
         }
     };
@@ -105,6 +107,9 @@ DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint3
         return write_planes(GroupPlanes<MAX_LIMBS>{});
     }
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    if (p.order == Order::Digits) {
+        return write_planes(DigitPlanes{});
+    }
     if (p.order == Order::RoundedHalves) {
         return write_planes(GroupPlanes<ROUNDED_PLANES>{});
     }

@@ -20,7 +20,11 @@ class PlaneWriter {
 
     DEVICE void write(uint32_t col, float4 vec4) const {
         uint32_t words[Planes::kCount];
-        split(vec4, words);
+        if constexpr (std::is_same_v<Planes, DigitPlanes>) {
+            split_digits(vec4, words);
+        } else {
+            split(vec4, words);
+        }
         uint8_t* target = start_ + uint64_t{col / STAGE_COLS} * Planes::kStageBytes;
 #pragma unroll
         for (int plane = 0; plane < Planes::kCount; ++plane) {
@@ -74,6 +78,20 @@ class PlaneWriter {
             each_of(vec4, [&](float value) { return value * factor_ * kTopLimbUnit; });
         words[0] = pack_halves(tops.x, tops.y);
         words[1] = pack_halves(tops.z, tops.w);
+    }
+
+    DEVICE void split_digits(float4 vec4, uint32_t (&words)[HALF_PLANES]) const {
+        constexpr float kUnit = kTopLimbUnit / kDigitUnit;
+        const auto digits = [&](float value) {
+            const int high = (code(value) + kHighDigitWeight / 2) & -kHighDigitWeight;
+            return float2{high * kUnit, (code(value) - high) * kUnit};
+        };
+        const float2 all[] = {digits(vec4.x), digits(vec4.y), digits(vec4.z), digits(vec4.w)};
+#pragma unroll
+        for (int pair = 0; pair < 2; ++pair) {
+            words[pair] = pack_halves(all[2 * pair].x, all[2 * pair + 1].x);
+            words[2 + pair] = pack_halves(all[2 * pair].y, all[2 * pair + 1].y);
+        }
     }
 
     DEVICE int code(float value) const { return __float2int_rn(value * factor_) * unit_; }

@@ -56,10 +56,26 @@ struct Work {
         tile = (job.first_block + token_block) * p.row_blocks + row_block;
     }
 
+    // Tells the compiler that it is the same across the warp.
+    DEVICE Work uniform() const {
+        Work same = *this;
+        same.weights = ::uniform(weights);
+        same.row_block = ::uniform(row_block);
+        same.first_slot = ::uniform(first_slot);
+        same.tokens = ::uniform(tokens);
+        same.split = ::uniform(split);
+        return same;
+    }
+
     // In a tiled kernel.
     DEVICE uint32_t first_row_tile(const GemmParams& p) const {
         return row_block * p.block_row_tiles;
     }
+
+    DEVICE uint32_t row_tiles(const GemmParams& p) const {
+        return min(p.block_row_tiles, ::row_tiles(p.layout) - first_row_tile(p));
+    }
+
     DEVICE uint32_t first_group() const { return first_slot / GROUP_TOKENS; }
     DEVICE uint32_t groups() const { return ceil_div(tokens, GROUP_TOKENS); }
 

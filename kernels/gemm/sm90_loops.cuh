@@ -5,31 +5,20 @@
 // compiled for.
 #pragma once
 
-#include "gemm/accumulator.cuh"
-#include "gemm/sm90_stage.cuh"
-
-template <class Format, int Limbs>
-struct LimbLoop : Sm90Loop {
-    static constexpr int kGroups = WGMMA_BLOCK_TOKENS / GROUP_TOKENS;
-    static constexpr int kGroupColumns = Limbs * GROUP_TOKENS;
-    using Block = Stage<Format, Limbs, MAX_LIMBS, kGroups>;
-    using Sums = Accumulator<Format, Limbs>;
-
-    // The B operand for one step of a stage, from a token group on.
-    static DEVICE SharedOperand limbs(const Block& stage, int group, int step) {
-        return SharedOperand(stage.groups(), kAtomBytes) + group * Block::kGroupBytes +
-               step * kStepCols;
-    }
-};
+#include "gemm/sm90_exact_mma.cuh"
 
 // With one scale for the row, the sums stay in the tensor cores' registers from end to end.
 template <class Format, int Limbs>
-struct RowScaleLoop : LimbLoop<Format, Limbs> {
-    using Base = LimbLoop<Format, Limbs>;
+struct RowScaleLoop : Sm90Loop {
+    using Mma = LimbMma<Format, Limbs>;
+    using Block = typename Mma::Block;
+    using Sums = Accumulator<Format, Limbs>;
+
+    static constexpr int kGroups = kExactGroups;
     static constexpr int kFewGroups = 2;
 
     template <int Groups>
-    static DEVICE void multiply(const typename Base::Block& stage, typename Base::Sums* sums) {
+    static DEVICE void multiply(const Block& stage, Sums* sums) {
         // The most token groups that one MMA covers.
         constexpr int kWidest = 4;
         Fragments<kTileSteps> a[kStageTiles];
@@ -42,11 +31,11 @@ struct RowScaleLoop : LimbLoop<Format, Limbs> {
 #pragma unroll
         for (int step = 0; step < kStageTiles * kTileSteps; ++step) {
             uint32_t(&operands)[4] = a[step / kTileSteps].step[step % kTileSteps];
-            wgmma_s8<(Groups < kWidest ? Groups : kWidest) * Base::kGroupColumns>(
-                *sums[0].limb, operands, Base::limbs(stage, 0, step), true);
+            wgmma_s8<(Groups < kWidest ? Groups : kWidest) * Mma::kGroupColumns>(
+                *sums[0].limb, operands, Mma::operand(stage, 0, step), true);
             if constexpr (Groups > kWidest) {
-                wgmma_s8<(Groups - kWidest) * Base::kGroupColumns>(
-                    *sums[kWidest].limb, operands, Base::limbs(stage, kWidest, step), true);
+                wgmma_s8<(Groups - kWidest) * Mma::kGroupColumns>(
+                    *sums[kWidest].limb, operands, Mma::operand(stage, kWidest, step), true);
             }
         }
         wgmma_finish();
@@ -58,12 +47,10 @@ struct RowScaleLoop : LimbLoop<Format, Limbs> {
 };
 
 // A stage with grouped scales. Each scaled run of columns has exact sums of its own, which are then
-// scaled in f32. A piece is one run for two token groups. Several are under way at once, so that
-// scaling one overlaps the MMAs of the next.
-template <class Format, int Limbs, int Groups>
+// scaled in f32. A piece is one run for a few token groups. As many are under way as there are
+// registers for, so that a narrow tile does not wait for the tensor cores after each.
+template <class Format, class Mma, int Groups>
 class PiecePipeline {
-    using Loop = LimbLoop<Format, Limbs>;
-
     // The runs that end before a step of a tile.
     static __host__ __device__ constexpr int runs_before(int step) {
         static_assert(Format::kSteps <= 4);
@@ -71,26 +58,22 @@ class PiecePipeline {
         return (ends & 1) + (ends >> 1 & 1) + (ends >> 2 & 1) + (ends >> 3);
     }
 
-    // With wider pieces, ptxas runs out of registers and serializes the MMAs.
-    static constexpr int kWidth = Groups < 2 ? Groups : 2;
-    static_assert(Groups % kWidth == 0);
+    static constexpr int kWidth = Mma::width(Groups);
     static constexpr int kRunPieces = Groups / kWidth;
     static constexpr int kTilePieces = runs_before(Format::kSteps) * kRunPieces;
-    // There are registers for the exact sums of this many token groups.
-    static constexpr int kOpenGroups = Format::kSteps > kTileSteps ? 4 : 6;
-    static constexpr bool kLowers = kLowersCodes<Format, Groups>;
-    using Exact = int[kWidth][Limbs][kLaneOutputs];
+    static constexpr int kPieces = kStageTiles * kTilePieces;
+    using Exact = typename Mma::GroupSums[kWidth];
 
   public:
-    DEVICE PiecePipeline(const typename Loop::Block& stage, typename Loop::Sums* sums)
+    DEVICE PiecePipeline(const typename Mma::Block& stage, typename Mma::Sums* sums)
         : stage_(stage), sums_(sums) {}
 
     // Takes the pieces from `Next` on. `open` are the sums of those under way, oldest first.
     template <int Next = 0, class... Open>
     DEVICE void run(Open&... open) {
-        if constexpr (Next < kStageTiles * kTilePieces && sizeof...(Open) * kWidth < kOpenGroups) {
+        if constexpr (Next < kPieces && (sizeof...(Open) + 1) * kWidth <= Mma::kOpenGroups) {
             Exact exact;
-            start<Next>(exact);
+            start<Next>(exact, false);
             run<Next + 1>(open..., exact);
         } else if constexpr (sizeof...(Open) > 0) {
             finish_oldest<Next>(open...);
@@ -103,30 +86,27 @@ class PiecePipeline {
     }
 
     template <int Piece>
-    DEVICE void start(Exact& exact) {
+    DEVICE void start(Exact& exact, bool in_place) {
         constexpr int kTile = Piece / kTilePieces;
         if constexpr (Piece % kTilePieces == 0) {
             const auto tile = stage_.read_tile(kTile);
-            a_[kTile] = Format::unpack(tile.codes, tile.scales.sub_scales());
+            a_[kTile] = Mma::operands(Format::unpack(tile.codes, tile.scales.sub_scales()));
             factors_[kTile] = tile.factors();
-            if constexpr (kLowers) {
-                NarrowCodes::lower(a_[kTile], factors_[kTile]);
-            }
             pin(a_[kTile].step);
         }
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < Format::kSteps; ++step) {
             if (has_step(Piece, step)) {
-                const SharedOperand b = Loop::limbs(stage_, Piece % kRunPieces * kWidth,
-                                                    kTile * kTileSteps + step % kTileSteps);
-                wgmma_s8<kWidth * Loop::kGroupColumns>(**exact, a_[kTile].step[step], b,
-                                                       has_step(Piece, step - 1));
+                const SharedOperand b = Mma::operand(stage_, Piece % kRunPieces * kWidth,
+                                                     kTile * kTileSteps + step % kTileSteps);
+                Mma::multiply(exact, a_[kTile].step[step], b, has_step(Piece, step - 1), in_place);
             }
         }
         wgmma_commit();
     }
 
+    // The next piece takes over the registers of the oldest.
     template <int Next, class... Later>
     DEVICE void finish_oldest(Exact& exact, Later&... later) {
         constexpr int kPiece = Next - 1 - sizeof...(Later);
@@ -138,35 +118,48 @@ class PiecePipeline {
             const int group = kPiece % kRunPieces * kWidth + i % kWidth;
             const int step = i / kWidth;
             if (has_step(kPiece, step) && scale_follows<Format>(step)) {
-                sums_[group].template add_scaled<kLowers>(exact[i % kWidth],
-                                                          factors_[kTile].of[step]);
+                sums_[group].add_scaled(exact[i % kWidth], factors_[kTile].of[step]);
                 if (step == Format::kSteps - 1) {
                     sums_[group].add_offsets(stage_.run_sums(group), kTile, factors_[kTile]);
                 }
             }
         }
-        run<Next>(later...);
+        if constexpr (Next < kPieces) {
+            // A variable of its own, since nvcc keeps none with thousands of uses in registers.
+            Exact successor;
+#pragma unroll
+            for (int i = 0; i < sizeof exact / sizeof ***exact; ++i) {
+                (**successor)[i] = (**exact)[i];
+            }
+            start<Next>(successor, true);
+            run<Next + 1>(later..., successor);
+        } else {
+            run<Next>(later...);
+        }
     }
 
-    const typename Loop::Block& stage_;
-    typename Loop::Sums* sums_;
-    Fragments<Format::kSteps> a_[kStageTiles];
+    const typename Mma::Block& stage_;
+    typename Mma::Sums* sums_;
+    typename Mma::Operands a_[kStageTiles];
     RowFactors<Format> factors_[kStageTiles];
 };
 
-template <class Format, int Limbs>
-struct GroupScaleLoop : LimbLoop<Format, Limbs> {
-    using Base = LimbLoop<Format, Limbs>;
+template <class Format, class Mma>
+struct GroupScaleLoop : Sm90Loop {
+    using Block = typename Mma::Block;
+    using Sums = typename Mma::Sums;
+
+    static constexpr int kGroups = kExactGroups;
     static constexpr int kFewGroups = 1;
 
-    static constexpr int kSharedBytes = Base::kGroups * WGMMA_WARPS * kLanes * sizeof(float4);
+    static constexpr int kSharedBytes = kGroups * WGMMA_WARPS * kLanes * sizeof(float4);
 
     // The sums of earlier segments wait in shared memory, which leaves their registers to pieces.
     float4* earlier;
 
     template <int Groups>
     DEVICE void begin(uint8_t* shared) {
-        earlier = as<float4>(shared) + threadIdx.x / kLanes * Base::kGroups * kLanes + lane_id();
+        earlier = as<float4>(shared) + threadIdx.x / kLanes * kGroups * kLanes + lane_id();
 #pragma unroll
         for (int group = 0; group < Groups; ++group) {
             earlier[group * kLanes] = {};
@@ -174,7 +167,7 @@ struct GroupScaleLoop : LimbLoop<Format, Limbs> {
     }
 
     template <int Groups>
-    DEVICE void next_segment(typename Base::Sums* sums) const {
+    DEVICE void next_segment(Sums* sums) const {
 #pragma unroll
         for (int group = 0; group < Groups; ++group) {
             float(&segment)[kLaneOutputs] = sums[group].segment;
@@ -186,7 +179,7 @@ struct GroupScaleLoop : LimbLoop<Format, Limbs> {
     }
 
     template <int Groups>
-    DEVICE void finish(typename Base::Sums* sums) const {
+    DEVICE void finish(Sums* sums) const {
 #pragma unroll
         for (int group = 0; group < Groups; ++group) {
             const float4 before = earlier[group * kLanes];
@@ -195,11 +188,14 @@ struct GroupScaleLoop : LimbLoop<Format, Limbs> {
     }
 
     template <int Groups>
-    static DEVICE void multiply(const typename Base::Block& stage, typename Base::Sums* sums) {
-        PiecePipeline<Format, Limbs, Groups>(stage, sums).run();
+    static DEVICE void multiply(const Block& stage, Sums* sums) {
+        PiecePipeline<Format, Mma, Groups>(stage, sums).run();
     }
 };
 
 template <class Format, int Limbs>
-using ExactLoop = std::conditional_t<kGrouped<Format>, GroupScaleLoop<Format, Limbs>,
-                                     RowScaleLoop<Format, Limbs>>;
+using ExactLoop =
+    std::conditional_t<kGrouped<Format>,
+                       GroupScaleLoop<Format, std::conditional_t<Format::kNarrow, DigitMma<Format>,
+                                                                 LimbMma<Format, Limbs>>>,
+                       RowScaleLoop<Format, Limbs>>;

@@ -103,18 +103,16 @@ class RoundingLoop : public Sm90Loop {
             return fmaf(fabsf(scale), kLargestOperand, fabsf(offset));
         }
 
-        // A byte in offset binary under this one is an f16 of 1,152 plus its value.
         DEVICE uint2 dequantize(uint32_t bytes, float factor) const {
-            constexpr uint32_t kHighBytes = 0x64 * kEachByte;
-            constexpr uint32_t kZeros = (0x6480 + kCentre) * 0x10001;
+            const uint32_t zeros = pack_halves(kByteBias + kCentre, kByteBias + kCentre);
             const uint32_t scales = pack_halves(scale * factor, scale * factor);
             const uint32_t offsets =
                 Format::kOffsetCols > 0 ? pack_halves(offset * factor, offset * factor) : 0;
-            const auto pair = [&](uint32_t selector) {
-                const uint32_t codes = __byte_perm(bytes ^ kByteSigns, kHighBytes, selector);
-                return fma_halves(subtract_halves(codes, kZeros), scales, offsets);
+            const auto pair = [&](int index) {
+                return fma_halves(subtract_halves(biased_halves(bytes, index), zeros), scales,
+                                  offsets);
             };
-            return {pair(0x4140), pair(0x4342)};
+            return {pair(0), pair(1)};
         }
     };
 

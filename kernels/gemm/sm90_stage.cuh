@@ -1,15 +1,30 @@
 // One shared-memory stage of the wgmma GEMM: what is copied into it, and reading it back.
 #pragma once
 
+#include "arch/sm90.cuh"
 #include "arch/wgmma.cuh"
 #include "gemm/scheduler.cuh"
 #include "gemm/tile_loader.cuh"
 
-// A contiguous piece of a stage: where it comes from, where it goes, and how much of it exists.
-struct StageCopy {
+// Equal pieces of a stage that follow each other in shared memory, and where the first comes from.
+struct StageCopies {
     const uint8_t* source;
+    uint64_t source_stride;
     uint32_t offset;
+    uint32_t stride;
+    // The pieces that exist, and how much of each does.
+    uint32_t count;
     uint32_t bytes;
+
+    DEVICE uint32_t total_bytes() const { return count * bytes; }
+
+    // For one lane. Operands that are the same across the warp make each copy quick to issue.
+    DEVICE void start(uint8_t* stage, Barrier& filled, CachePolicy policy) const {
+#pragma unroll 4
+        for (uint32_t i = 0; i < count; ++i) {
+            filled.copy(stage + offset + i * stride, source + i * source_stride, bytes, policy);
+        }
+    }
 };
 
 // 128 columns of a block's weights, grouped scales, run sums and token groups, in that order.
@@ -20,7 +35,8 @@ struct StageCopy {
 template <class Format, int Planes, int SourcePlanes, int Groups>
 struct Stage {
     using Loaded = Tile<Format, 2>;
-    using Source = GroupPlanes<SourcePlanes, SourcePlanes == MAX_LIMBS ? Format::kOffsetCols : 0>;
+    using Source =
+        GroupPlanes<SourcePlanes, SourcePlanes != ROUNDED_PLANES ? Format::kOffsetCols : 0>;
 
     static constexpr int kGroupBytes = Planes * kLimbPlaneBytes;
     static constexpr int kCodeBytes = kStageTiles * Format::kTileBytes;
@@ -31,7 +47,6 @@ struct Stage {
     static constexpr int kSumsOffset = kScalesOffset + WGMMA_WARPS * kScaleBytes;
     static constexpr int kGroupsOffset =
         ceil_div(kSumsOffset + Groups * kSumsBytes, kAtomBytes) * kAtomBytes;
-    static constexpr int kTokenPieces = kSumsBytes > 0 ? 2 * Groups : Groups;
 
     const GemmParams& p;
     const uint8_t* base;
@@ -44,41 +59,45 @@ struct Stage {
         return kGroupsOffset + p.block_tokens / GROUP_TOKENS * kGroupBytes;
     }
 
-    static DEVICE bool has_row_tile(const GemmParams& p, const Work& work, uint32_t index) {
-        return index < p.block_row_tiles && work.first_row_tile(p) + index < row_tiles(p.layout);
+    static DEVICE StageCopies planes(const GemmParams& p, const Work& work, uint32_t stage) {
+        const uint8_t* source =
+            p.activations + group_stage_offset(work.first_group(), stage, p.stages, SourcePlanes);
+        const uint64_t stride = group_stage_offset(1, 0, p.stages, SourcePlanes);
+        return {source, stride, kGroupsOffset, kGroupBytes, work.groups(), kGroupBytes};
     }
 
-    // The planes of each token group, and then the run sums of each.
-    static DEVICE StageCopy tokens(const GemmParams& p, const Work& work, uint32_t stage,
-                                   uint32_t index) {
-        const uint32_t group = index % Groups;
-        const uint8_t* source = p.activations + group_stage_offset(work.first_group() + group,
-                                                                   stage, p.stages, SourcePlanes);
-        const bool present = group < work.groups();
-        if (kSumsBytes > 0 && index >= Groups) {
-            return {source + Source::kSumsOffset, kSumsOffset + group * kSumsBytes,
-                    present ? kSumsBytes : 0u};
-        }
-        return {source, kGroupsOffset + group * kGroupBytes, present ? kGroupBytes : 0u};
+    static DEVICE StageCopies sums(const GemmParams& p, const Work& work, uint32_t stage) {
+        const StageCopies groups = planes(p, work, stage);
+        return {groups.source + Source::kSumsOffset,
+                groups.source_stride,
+                kSumsOffset,
+                kSumsBytes,
+                groups.count,
+                kSumsBytes};
     }
 
-    static DEVICE StageCopy codes(const GemmParams& p, const Work& work, uint32_t stage,
-                                  uint32_t index) {
-        const uint32_t tile = work.first_row_tile(p) + index;
+    static DEVICE StageCopies codes(const GemmParams& p, const Work& work, uint32_t stage) {
         const uint32_t tiles = min(kStageTiles, p.layout.col_tiles - stage * kStageTiles);
-        const uint32_t bytes = has_row_tile(p, work, index) ? tiles * Format::kTileBytes : 0;
-        const uint8_t* source = Matrix{p.layout, work.weights}.codes(tile, Format::kBits);
-        return {source + uint64_t{stage} * kCodeBytes, index * kCodeBytes, bytes};
+        const uint8_t* source =
+            Matrix{p.layout, work.weights}.codes(work.first_row_tile(p), Format::kBits);
+        return {source + uint64_t{stage} * kCodeBytes,
+                codes_offset(p.layout, 1, Format::kBits),
+                0,
+                kCodeBytes,
+                work.row_tiles(p),
+                tiles * Format::kTileBytes};
     }
 
-    static DEVICE StageCopy scales(const GemmParams& p, const Work& work, uint32_t stage,
-                                   uint32_t index) {
-        const uint32_t tile = work.first_row_tile(p) + index;
+    static DEVICE StageCopies scales(const GemmParams& p, const Work& work, uint32_t stage) {
         const uint32_t first = stage * STAGE_COLS >> Format::group_shift(p.layout);
-        const uint32_t count = min(record_index(p, kStageTiles - 1) + 1, p.layout.groups - first);
-        const uint32_t bytes = has_row_tile(p, work, index) ? count * Format::kRecordBytes : 0;
-        const uint8_t* source = Format::records({p.layout, work.weights}, tile);
-        return {source + first * Format::kRecordBytes, kScalesOffset + index * kScaleBytes, bytes};
+        const uint32_t records = min(record_index(p, kStageTiles - 1) + 1, p.layout.groups - first);
+        const uint8_t* source = Format::records({p.layout, work.weights}, work.first_row_tile(p));
+        return {source + first * Format::kRecordBytes,
+                uint64_t{p.layout.groups} * Format::kRecordBytes,
+                kScalesOffset,
+                kScaleBytes,
+                work.row_tiles(p),
+                records * Format::kRecordBytes};
     }
 
     // Which of the stage's copied records belongs to one of its tiles.

@@ -122,7 +122,9 @@ pub enum GemmKernels {
     Floats,
     /// Those for three limbs, which also take activations that have fewer.
     ThreeLimbs,
-    /// Also those for two.
+    /// The same, except that the wgmma GEMM takes digits.
+    Narrow,
+    /// Those for three limbs and for two.
     TwoLimbs,
     /// Also those for 4-bit tensor cores.
     Int4,

@@ -58,7 +58,7 @@ pub(crate) fn group_bytes(order: Order, layout: &Layout) -> [usize; 3] {
     let value_bytes = match order {
         Order::Floats => size_of::<f32>(),
         Order::LaneLimbs | Order::SwizzledLimbs => MAX_LIMBS as usize,
-        Order::LaneHalves | Order::SwizzledHalves => HALF_PLANES as usize,
+        Order::LaneHalves | Order::SwizzledHalves | Order::Digits => HALF_PLANES as usize,
         Order::RoundedHalves => ROUNDED_PLANES as usize,
     };
     let outliers = outlier_stride(layout) as usize * size_of::<Outlier>();
@@ -157,6 +157,7 @@ impl Planner<'_> {
         };
         let order = match (tiled, halves) {
             _ if rounds => Order::RoundedHalves,
+            (true, _) if hopper && available == GemmKernels::Narrow => Order::Digits,
             (true, true) => Order::SwizzledHalves,
             (true, false) => Order::SwizzledLimbs,
             (false, true) => Order::LaneHalves,

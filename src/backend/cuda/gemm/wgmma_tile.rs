@@ -54,11 +54,11 @@ impl WgmmaTile {
         Self::covering(self.main_loop, usize::MAX)
     }
 
-    /// This and the smaller ones, largest first. With a scale for each row, L2 could not feed fewer
-    /// warpgroups.
+    /// This and the smaller ones, largest first.
     pub fn candidates(self) -> impl Iterator<Item = Self> {
-        let fewest = if self.main_loop == MainLoop::RowScale { 0 } else { 1 };
-        (0..=fewest).flat_map(move |idle| {
+        // With a scale for each row, L2 could not feed wide tiles to fewer warpgroups.
+        let most_idle = u32::from(self.main_loop != MainLoop::RowScale || self.tokens <= 32);
+        (0..=most_idle).flat_map(move |idle| {
             let row_tiles = WGMMA_WARPS - idle * WARPGROUP_TILES;
             let widths = self.main_loop.widths().rev().filter(move |&width| width <= self.tokens);
             widths.map(move |tokens| Self { row_tiles, tokens, ..self })

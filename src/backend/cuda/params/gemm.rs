@@ -88,6 +88,7 @@ pub enum Order {
     LaneHalves,
     SwizzledHalves,
     RoundedHalves,
+    Digits,
 }
 
 /// Consecutive input rows that go to consecutive slots.
