@@ -50,6 +50,16 @@ SECTION(odd_widths) {
     }
 }
 
+/* Q in whole chunks and V in whole tiles take tensor cores, alone and in a batch. */
+SECTION(projections_of_whole_tiles) {
+    static const FormatId CHOICES[] = {Q8, Q4, Q4_G32, Q4_G64, Q4_G128};
+    /* S, H, Q, R, V, K, T */
+    static const Shape SHAPES[] = {{3, 2, 288, 6, 80, 531, 9}, {37, 3, 64, 8, 144, 200, 40}};
+    for (int i = 0; i < COUNT_OF(CHOICES) * COUNT_OF(SHAPES); i++) {
+        check_shape(CHOICES[i / COUNT_OF(SHAPES)], SHAPES[i % COUNT_OF(SHAPES)]);
+    }
+}
+
 SECTION(no_rotary_part) {
     for (int c = 0; c < COUNT_OF(CACHES); c++) {
         Shape shape = *CACHES[c];

@@ -36,7 +36,8 @@ DEVICE uint8_t* first_atom(void* shared) {
     return static_cast<uint8_t*>(shared) + -shared_address(shared) % kAtomBytes;
 }
 
-// Orders earlier register accesses before the warpgroup MMAs that follow.
+// Orders earlier register accesses before the warpgroup MMAs that follow. Operands need a `pin`
+// before it, and sums one after the wait.
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

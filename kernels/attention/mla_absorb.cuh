@@ -3,13 +3,13 @@
 // weighted latent rows by the value weights.
 //
 // Each has a tiled kernel for batches and a kernel for single queries. The latter give every chunk
-// of 32 terms its own thread and add the chunks in order, which is the tiled kernel's arithmetic
-// exactly.
+// of 32 terms its own thread or warp and add the chunks in order, which is the tiled kernel's
+// arithmetic exactly. That is either f32 or the one of `code_chunk.cuh`.
 #pragma once
 
 #include "arch/named_barrier.cuh"
+#include "attention/code_chunk.cuh"
 #include "common/vec4.cuh"
-#include "gemm/f32_tile.cuh"
 
 // Which outputs, head and queries a block projects.
 struct Projection {
@@ -73,21 +73,33 @@ struct Projection {
     }
 };
 
+template <bool Transposed, bool OnTensorCores, class Emit>
+DEVICE void project_tile(const AbsorbParams& p, const F32Tile& tile, Emit emit) {
+    if constexpr (OnTensorCores) {
+        code_tile<Transposed>(p, tile, emit);
+    } else {
+        f32_tile<Transposed>(p, p.weights, tile, emit);
+    }
+}
+
+template <bool OnTensorCores>
 DEVICE void absorb_q_batch(const AbsorbParams& p) {
     pdl_trigger();
     const Projection work(p, p.padded_latent, F32_TILE_OUTPUTS, F32_TILE_TOKENS);
     const F32Tile tile = {work.first_key_row(p), p.nope_dim,       p.nope_dim,  work.first_output,
                           work.q(p, 0),          p.q_token_stride, work.queries};
     pdl_wait();
-    constexpr uint32_t kQueryThreads = F32_TILE_THREADS / F32_TILE_TOKENS;
+    constexpr uint32_t kQueryThreads =
+        (OnTensorCores ? CODE_TILE_THREADS : F32_TILE_THREADS) / F32_TILE_TOKENS;
     if (threadIdx.x / kQueryThreads < work.queries) {
         work.copy_rope(p, threadIdx.x / kQueryThreads, threadIdx.x % kQueryThreads, kQueryThreads);
     }
-    f32_tile<true>(p, p.weights, tile, [&](uint32_t query, uint32_t col, float4 sums) {
+    project_tile<true, OnTensorCores>(p, tile, [&](uint32_t query, uint32_t col, float4 sums) {
         work.store_absorbed(p, query, col, sums);
     });
 }
 
+template <bool OnTensorCores>
 DEVICE void project_v_batch(const AbsorbParams& p) {
     pdl_trigger();
     const Projection work(p, p.value, F32_TILE_OUTPUTS, F32_TILE_TOKENS);
@@ -99,7 +111,7 @@ DEVICE void project_v_batch(const AbsorbParams& p) {
                           uint64_t{p.heads} * p.padded_latent,
                           work.queries};
     pdl_wait();
-    f32_tile<false>(p, p.weights, tile, [&](uint32_t query, uint32_t output, float4 sums) {
+    project_tile<false, OnTensorCores>(p, tile, [&](uint32_t query, uint32_t output, float4 sums) {
         store_vec4(work.context(p, query), output, p.value, sums);
     });
 }
@@ -118,49 +130,23 @@ DEVICE void prefetch_rows(const AbsorbParams& p, uint32_t first_row, uint32_t ro
     }
 }
 
-// Calls `body` with a reader of the matrix's own format, if that is a common one, and returns
-// whether it did. With its sizes as constants, neighbouring weights share their loads and
-// addresses.
-template <class Body>
-DEVICE bool with_constant_reader(const AbsorbParams& p, Body body) {
-    const Matrix matrix = {p.layout, p.weights, p.tables};
-    switch (static_cast<Coding>(p.layout.coding)) {
-        case Coding::Q8:
-            body(Reader<Q8, false>{matrix});
-            return true;
-        case Coding::Q4:
-            body(Reader<Q4, false>{matrix});
-            return true;
-        case Coding::Q4Group32:
-            body(Reader<Q4Group32, false>{matrix});
-            return true;
-        case Coding::Q4Group64:
-            body(Reader<Q4Group64, false>{matrix});
-            return true;
-        default:
-            return false;
-    }
-}
-
-// Adds `Count` rows of weights, times their inputs, to four columns. `between` runs while they
-// load.
-template <int Count, class Reader, class Row, class Between>
-DEVICE void add_rows(float4& sum, const Reader& reader, Row row, uint32_t col, const float* inputs,
-                     Between between) {
+// Adds `Count` rows of weights, times their inputs, to four columns.
+template <int Count, class Reader, class Row>
+DEVICE void add_rows(float4& sum, const Reader& reader, Row row, uint32_t col,
+                     const float* inputs) {
     typename Reader::Raw raw[Count];
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
         raw[i] = reader.fetch(row(i), col);
     }
-    between();
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
         add_scaled(sum, reader.decode(raw[i], row(i), col), inputs[i]);
     }
 }
 
-// A thread sums one chunk of key rows for four columns. If chunks are whole tiles of a common
-// format, it loads its weights before its input exists.
+// A thread sums one chunk of key rows for four columns. On tensor cores, its warp does, and loads
+// its weights before its input exists.
 DEVICE void absorb_q_single(const AbsorbParams& p) {
     constexpr int kVec4s = ABSORB_Q_BLOCK_OUTPUTS / 4;
     constexpr int kChunks = PROJECTION_THREADS / kVec4s;
@@ -174,7 +160,6 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
     const uint32_t vec4 = threadIdx.x % kVec4s;
     const uint32_t col = work.first_output + 4 * vec4;
     prefetch_rows(p, work.first_key_row(p), p.nope_dim);
-    const bool whole_tiles = p.nope_dim % kChunkTerms == 0 && p.value % TILE_ROWS == 0;
     float4 total = {};
 #pragma unroll 1
     for (uint32_t round = 0; round < p.nope_dim; round += kRoundTerms) {
@@ -189,16 +174,21 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
             }
             sync_block();
         };
-        float4 sum = {};
         const uint32_t first = round + chunk * kChunkTerms;
-        const auto add_whole_chunk = [&](auto reader) {
-            const uint32_t tile = (work.first_key_row(p) + first) / TILE_ROWS;
-            const auto row = [&](int i) {
-                return (tile + i / TILE_ROWS) * TILE_ROWS + i % TILE_ROWS;
-            };
-            add_rows<kChunkTerms>(sum, reader, row, col, inputs + first - round, load_inputs);
-        };
-        if (!(whole_tiles && first < p.nope_dim && with_constant_reader(p, add_whole_chunk))) {
+        if (kHasBf16Mma && p.on_tensor_cores && first < p.nope_dim) {
+            CodeChunk<true> parts[2];
+            with_code_format(p, [&](const Matrix& matrix, auto format) {
+                F32Tile tile = {work.first_key_row(p), p.nope_dim, p.nope_dim, uniform(col)};
+                parts[0].load<decltype(format)>(matrix, tile, first);
+                tile.first_output += kChunkOutputs;
+                parts[1].load<decltype(format)>(matrix, tile, first);
+            });
+            load_inputs();
+            float* target = as<float>(&sums[chunk][vec4 - lane_id()]);
+            parts[0].sum_query(inputs + first - round, target);
+            parts[1].sum_query(inputs + first - round, target + kChunkOutputs);
+        } else {
+            float4 sum = {};
             load_inputs();
             with_reader(p, p.weights, [&](auto reader) {
 #pragma unroll 1
@@ -207,11 +197,11 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
                     const auto row = [&](int i) {
                         return work.first_key_row(p) + min(term + i, p.nope_dim - 1);
                     };
-                    add_rows<kBatch>(sum, reader, row, col, inputs + term - round, [] {});
+                    add_rows<kBatch>(sum, reader, row, col, inputs + term - round);
                 }
             });
+            sums[chunk][vec4] = sum;
         }
-        sums[chunk][vec4] = sum;
         __syncthreads();
 #pragma unroll
         for (int other = 0; other < kChunks; ++other) {
@@ -224,27 +214,26 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
     prefetch_rows(p, work.first_value_row(p), work.first_output == 0 ? p.value : 0);
 }
 
-// One chunk of `Rows` value rows times the input. `between` runs while the weights load.
-template <int Rows, class Reader, class Between>
-DEVICE void sum_chunk(float* sums, const Reader& reader, uint32_t first_row, uint32_t first_term,
-                      const float* input, Between between) {
+// One chunk of a value row times the input.
+template <class Reader>
+DEVICE float sum_chunk(const Reader& reader, uint32_t row, uint32_t first_term,
+                       const float* input) {
     constexpr int kVec4s = kChunkTerms / 4;
-    typename Reader::Raw raw[Rows][kVec4s];
+    typename Reader::Raw raw[kVec4s];
 #pragma unroll
-    for (int i = 0; i < Rows * kVec4s; ++i) {
-        raw[i % Rows][i / Rows] = reader.fetch(first_row + i % Rows, first_term + i / Rows * 4);
+    for (int i = 0; i < kVec4s; ++i) {
+        raw[i] = reader.fetch(row, first_term + 4 * i);
     }
-    between();
+    float sum = 0.0f;
 #pragma unroll
-    for (int i = 0; i < Rows * kVec4s; ++i) {
-        const uint32_t col = first_term + i / Rows * 4;
-        const float4 weights = reader.decode(raw[i % Rows][i / Rows], first_row + i % Rows, col);
-        sums[i % Rows] = add_dot(sums[i % Rows], weights, as<float4>(input)[i / Rows]);
+    for (int i = 0; i < kVec4s; ++i) {
+        sum = add_dot(sum, reader.decode(raw[i], row, first_term + 4 * i), as<float4>(input)[i]);
     }
+    return sum;
 }
 
-// A thread sums one chunk of two value rows. If they lie together in a tile of a common format, it
-// loads its weights before its input exists.
+// A thread sums one chunk of two value rows. On tensor cores, a warp sums one chunk of all the
+// block's, and loads its weights before its input exists.
 DEVICE void project_v_single(const AbsorbParams& p) {
     constexpr int kPairs = PROJECT_V_BLOCK_OUTPUTS / 2;
     constexpr int kChunks = PROJECTION_THREADS / kPairs;
@@ -253,7 +242,7 @@ DEVICE void project_v_single(const AbsorbParams& p) {
     static_assert(kRoundTerms == PROJECTION_THREADS);
     // The padding puts a warp's chunks in different banks.
     __shared__ __align__(16) float inputs[kChunks][kChunkTerms + 4];
-    __shared__ __align__(8) float sums[kChunks][PROJECT_V_BLOCK_OUTPUTS];
+    __shared__ __align__(16) float sums[kChunks][PROJECT_V_BLOCK_OUTPUTS];
     pdl_trigger();
     const Projection work(p, p.value, PROJECT_V_BLOCK_OUTPUTS, 1);
     // A warp stays within one row tile, so that its loads share lines.
@@ -261,7 +250,6 @@ DEVICE void project_v_single(const AbsorbParams& p) {
     const uint32_t pair =
         threadIdx.x / (kTilePairs * kChunks) * kTilePairs + threadIdx.x % kTilePairs;
     const uint32_t output = work.first_output + 2 * pair;
-    const bool whole_pairs = (p.nope_dim | p.value) % 2 == 0;
     float total = 0.0f;
 #pragma unroll 1
     for (uint32_t round = 0; round * kRoundTerms < p.latent; ++round) {
@@ -274,21 +262,23 @@ DEVICE void project_v_single(const AbsorbParams& p) {
         };
         const uint32_t first_term = (round * kChunks + chunk) * kChunkTerms;
         const float* input = inputs[chunk];
-        const auto sum_pair = [&](auto reader) {
-            const uint32_t row = (work.first_value_row(p) + min(output, p.value - 2)) / 2 * 2;
-            float both[2] = {};
-            sum_chunk<2>(both, reader, row, first_term, input, load_inputs);
-            *as<float2>(&sums[chunk][2 * pair]) = {both[0], both[1]};
-        };
-        if (!(whole_pairs && with_constant_reader(p, sum_pair))) {
+        if (kHasBf16Mma && p.on_tensor_cores) {
+            static_assert(PROJECT_V_BLOCK_OUTPUTS == kChunkOutputs);
+            const uint32_t warp = warp_id();
+            const F32Tile tile = {work.first_value_row(p), p.value, p.latent, work.first_output};
+            CodeChunk<false> part;
+            with_code_format(p, [&](const Matrix& matrix, auto format) {
+                part.load<decltype(format)>(matrix, tile, (round * kChunks + warp) * kChunkTerms);
+            });
+            load_inputs();
+            part.sum_query(inputs[warp], sums[warp]);
+        } else {
             load_inputs();
             with_reader(p, p.weights, [&](auto reader) {
 #pragma unroll 1
                 for (uint32_t i = 0; i < 2; ++i) {
                     const uint32_t row = work.first_value_row(p) + min(output + i, p.value - 1);
-                    float sum = 0.0f;
-                    sum_chunk<1>(&sum, reader, row, first_term, input, [] {});
-                    sums[chunk][2 * pair + i] = sum;
+                    sums[chunk][2 * pair + i] = sum_chunk(reader, row, first_term, input);
                 }
             });
         }
@@ -304,6 +294,10 @@ DEVICE void project_v_single(const AbsorbParams& p) {
 }
 
 KERNEL(absorb_q_one, AbsorbParams, PROJECTION_THREADS, 0, 1, absorb_q_single)
-KERNEL(absorb_q_many, AbsorbParams, F32_TILE_THREADS, 0, 2, absorb_q_batch)
+KERNEL(absorb_q_many, AbsorbParams, F32_TILE_THREADS, 0, 2, absorb_q_batch<false>)
 KERNEL(project_v_one, AbsorbParams, PROJECTION_THREADS, 0, 2, project_v_single)
-KERNEL(project_v_many, AbsorbParams, F32_TILE_THREADS, 0, 2, project_v_batch)
+KERNEL(project_v_many, AbsorbParams, F32_TILE_THREADS, 0, 2, project_v_batch<false>)
+#if __CUDA_ARCH__ >= 800
+KERNEL(absorb_q_mma, AbsorbParams, CODE_TILE_THREADS, 0, 2, absorb_q_batch<true>)
+KERNEL(project_v_mma, AbsorbParams, CODE_TILE_THREADS, 0, 2, project_v_batch<true>)
+#endif

@@ -5,13 +5,16 @@ use std::ops::Range;
 use super::plan::padded;
 use crate::address::Address;
 use crate::backend::attention::{Absorbed, AttentionRequest, StridedHeads};
-use crate::backend::cuda::kernels::{self, Kernel};
+use crate::backend::cuda::kernels::{self, Coding, Kernel};
 use crate::backend::cuda::params::*;
 use crate::backend::cuda::state::DeviceState;
 use crate::error::Result;
 
 /// Up to here, decoding the weights for each query beats a mostly empty tile.
 const MAX_SINGLE_QUERIES: u32 = 4;
+/// What `kernels/attention/code_chunk.cuh` multiplies.
+const MMA_CODINGS: [Coding; 4] = [Coding::Q8, Coding::Q4, Coding::Q4Group32, Coding::Q4Group64];
+const CHUNK_TERMS: usize = 32;
 
 /// The projections of some of a request's queries.
 pub(super) struct Projections(AbsorbParams);
@@ -26,8 +29,13 @@ impl Projections {
     ) -> Self {
         let (rope, latent) = (request.layout.keys.width, request.layout.values.width);
         let context = request.output.plus_floats(queries.start * request.heads * absorbed.value);
+        let layout = Layout::of(absorbed.weights.spec);
+        let on_tensor_cores = gpu.capabilities.tiled_mma
+            && MMA_CODINGS.contains(&layout.resident().coding)
+            && absorbed.nope_dim.is_multiple_of(CHUNK_TERMS)
+            && absorbed.value.is_multiple_of(TILE_ROWS as usize);
         Self(AbsorbParams {
-            layout: Layout::of(absorbed.weights.spec),
+            layout,
             tables: gpu.tables.address.as_ptr(),
             weights: absorbed.weights.address.as_ptr(),
             q: request.q.head(queries.start, 0).as_ptr(),
@@ -44,6 +52,7 @@ impl Projections {
             latent: latent as u32,
             padded_latent: padded(latent) as u32,
             padded_rope: padded(rope) as u32,
+            on_tensor_cores: on_tensor_cores.into(),
         })
     }
 
@@ -51,28 +60,34 @@ impl Projections {
     pub fn absorb_q(&self, gpu: &DeviceState) -> Result<StridedHeads> {
         let Self(params) = self;
         let single = (kernels::ABSORB_Q_ONE, ABSORB_Q_BLOCK_OUTPUTS);
-        self.launch(gpu, single, kernels::ABSORB_Q_MANY, params.padded_latent)?;
+        self.launch(
+            gpu,
+            single,
+            [kernels::ABSORB_Q_MANY, kernels::ABSORB_Q_MMA],
+            params.padded_latent,
+        )?;
         let width = (params.padded_rope + params.padded_latent) as usize;
         Ok(StridedHeads::dense(Address(params.absorbed as u64), params.heads as usize, width))
     }
 
     pub fn project_v(&self, gpu: &DeviceState) -> Result<()> {
         let single = (kernels::PROJECT_V_ONE, PROJECT_V_BLOCK_OUTPUTS);
-        self.launch(gpu, single, kernels::PROJECT_V_MANY, self.0.value)
+        self.launch(gpu, single, [kernels::PROJECT_V_MANY, kernels::PROJECT_V_MMA], self.0.value)
     }
 
-    /// The kernel for single queries comes with its outputs per block.
+    /// The kernel for single queries comes with its outputs per block. The tiled ones are those without and
+    /// with tensor cores.
     fn launch(
         &self,
         gpu: &DeviceState,
         single: (Kernel<AbsorbParams>, u32),
-        tiled: Kernel<AbsorbParams>,
+        tiled: [Kernel<AbsorbParams>; 2],
         outputs: u32,
     ) -> Result<()> {
         let Self(params) = self;
         let (kernel, block_outputs, block_queries) = match params.queries {
             ..=MAX_SINGLE_QUERIES => (single.0, single.1, 1),
-            _ => (tiled, F32_TILE_OUTPUTS, F32_TILE_TOKENS),
+            _ => (tiled[params.on_tensor_cores as usize], F32_TILE_OUTPUTS, F32_TILE_TOKENS),
         };
         let blocks =
             [outputs.div_ceil(block_outputs), params.queries.div_ceil(block_queries), params.heads];

@@ -149,6 +149,8 @@ pub struct AttentionParams {
 pub const PROJECTION_THREADS: u32 = 512;
 pub const ABSORB_Q_BLOCK_OUTPUTS: u32 = 256;
 pub const PROJECT_V_BLOCK_OUTPUTS: u32 = 64;
+/// Threads for a batch on tensor cores.
+pub const CODE_TILE_THREADS: u32 = 128;
 
 /// For `absorb_q` and `project_v`.
 #[repr(C)]
@@ -173,6 +175,8 @@ pub struct AbsorbParams {
     /// Rounded up to whole `float4`s.
     pub padded_latent: u32,
     pub padded_rope: u32,
+    /// Whether the format and the shape suit `kernels/attention/code_chunk.cuh`, and the tier has it.
+    pub on_tensor_cores: u32,
 }
 
 pub const PREPARE_THREADS: u32 = 128;
