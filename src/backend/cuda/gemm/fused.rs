@@ -4,7 +4,9 @@ use super::plan::outlier_stride;
 use super::rings::{self, Rings};
 use crate::address::Address;
 use crate::backend::LinearRow;
-use crate::backend::cuda::kernels::{self, Capabilities, FormatKernel, GemmKernels, Launch};
+use crate::backend::cuda::kernels::{
+    self, Capabilities, Coding, FormatKernel, GemmKernels, Launch,
+};
 use crate::backend::cuda::params::*;
 use crate::backend::cuda::state::DeviceState;
 use crate::error::Result;
@@ -18,6 +20,15 @@ const STAGE_TILES: u32 = STAGE_COLS / TILE_COLS;
 
 /// A warp rounds this many lines of the input at a time.
 const LINE_BATCH: u32 = 2;
+
+/// Only the separate GEMV has room for a copy of the E8 grid in each bank. Past this many weights,
+/// that gains more than a second launch costs.
+const MAX_E8_WEIGHTS: usize = 1 << 25;
+
+fn e8_weights(FusedMatrix { layout, .. }: &FusedMatrix) -> usize {
+    let is_e8 = layout.resident().coding == Coding::E8;
+    usize::from(is_e8) * layout.rows as usize * layout.cols as usize
+}
 
 /// How blocks use their shared memory for matrices of one resident format.
 struct Room {
@@ -139,6 +150,7 @@ impl DeviceState {
             || self.staging.is_direct_input(request.input)
             || request.norm.is_some_and(|norm| !aligned(norm.weight))
             || matrices.iter().any(|matrix| room(matrix).is_none())
+            || copies * matrices.iter().map(e8_weights).sum::<usize>() > MAX_E8_WEIGHTS
         {
             return None;
         }
