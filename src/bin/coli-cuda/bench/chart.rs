@@ -22,7 +22,7 @@ const COLOURS: [&str; 4] = ["#2f81f7", "#d9730d", "#1f9d6b", "#a371f7"];
 const OURS: &str = r#"stroke-width="2.2""#;
 const OTHER: &str = r#"stroke-width="2" stroke-dasharray="2 3""#;
 const FLOOR: &str = r#"stroke-dasharray="7 4""#;
-/// A line of no length with round ends is a dot.
+/// A dash of no length with round ends is a dot, at the start of a short line.
 const DOT: &str = r#"stroke-width="9" stroke-linecap="round" stroke-dasharray="0 99""#;
 
 /// (rows, microseconds)
@@ -144,7 +144,7 @@ pub fn draw(report: &Report, rows: &[Row], recorded: Option<&Recorded>) -> Strin
         curves.extend(points.iter().map(|&point| Curve {
             colour: INK,
             style: DOT,
-            points: vec![point; 2],
+            points: vec![point],
         }));
         entries.push((INK, DOT, name));
     }
@@ -164,7 +164,10 @@ pub fn draw(report: &Report, rows: &[Row], recorded: Option<&Recorded>) -> Strin
     svg += &legend(&entries);
     svg += &axes.draw();
     for Curve { colour, style, points } in &curves {
-        let placed: Vec<_> = points.iter().map(|&point| axes.place(point)).collect();
+        let mut placed: Vec<_> = points.iter().map(|&point| axes.place(point)).collect();
+        if *style == DOT {
+            placed.push((placed[0].0 + 1.0, placed[0].1));
+        }
         svg += &line(&placed, colour, style);
     }
     svg + "</svg>\n"
