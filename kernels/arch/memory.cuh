@@ -21,8 +21,6 @@ struct CachePolicy {
     }
 };
 
-constexpr uint32_t kLineBytes = 128;
-
 DEVICE void prefetch_line(const void* line) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
 }
@@ -36,7 +34,7 @@ DEVICE void prefetch_to_l2(const uint8_t* start, uint32_t bytes, CachePolicy pol
                      : "l"(start), "r"(bytes), "l"(policy.bits));
     }
 #else
-    for (uint32_t offset = lane_id() * kLineBytes; offset < bytes; offset += kLanes * kLineBytes) {
+    for (uint32_t offset = lane_id() * LINE_BYTES; offset < bytes; offset += kLanes * LINE_BYTES) {
         prefetch_line(start + offset);
     }
 #endif

@@ -3,10 +3,6 @@
 
 #include "arch/memory.cuh"
 
-// B lies in atoms of 8 lines by 128 swizzled bytes, which start on multiples of their size.
-constexpr uint32_t kAtomBytes = 8 * 128;
-static_assert(kAtomBytes == WGMMA_ALIGNMENT);
-
 // Where a B operand starts, and how far apart its atoms are.
 class SharedOperand {
   public:
@@ -33,7 +29,7 @@ class SharedOperand {
 
 // The first address of dynamic shared memory at which an atom can start.
 DEVICE uint8_t* first_atom(void* shared) {
-    return static_cast<uint8_t*>(shared) + -shared_address(shared) % kAtomBytes;
+    return static_cast<uint8_t*>(shared) + -shared_address(shared) % WGMMA_ATOM_BYTES;
 }
 
 // Orders earlier register accesses before the warpgroup MMAs that follow. Operands need a `pin`

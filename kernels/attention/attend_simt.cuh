@@ -64,7 +64,7 @@ class AttendSimt {
 
     // So that the values are on their way while the keys are scored. A lane asks for one line.
     DEVICE void prefetch_value(Slot slot) const {
-        const uint32_t offset = own_row() * kLineBytes;
+        const uint32_t offset = own_row() * LINE_BYTES;
         const uint32_t bytes = p_.cache.values.width * sizeof(typename Element::Bits);
         if (p_.pieces_per_row > 0 && slot.exists() && offset < bytes) {
             prefetch_line(slot.head(p_.cache.values, work_.kv_head) + offset);

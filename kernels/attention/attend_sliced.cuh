@@ -242,7 +242,7 @@ class AttendSliced {
     template <RowLayout Form>
     DEVICE void prefetch_tokens(uint32_t first, uint32_t end) const {
         constexpr int kTokenThreads = ATTEND_THREADS / kStepTokens;
-        constexpr int kLineFloats = kLineBytes / sizeof(float);
+        constexpr int kLineFloats = LINE_BYTES / sizeof(float);
         if (Form != kAnyRows && p_.pieces_per_row > 0 && first < end) {
             const Rows rows = rows_of<Form>(min(first + threadIdx.x / kTokenThreads, end - 1));
             const uint32_t col = threadIdx.x % kTokenThreads * kLineFloats;

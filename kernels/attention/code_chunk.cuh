@@ -18,7 +18,7 @@ constexpr int kChunkSteps = 2;
 
 // A lane has a vec4 of outputs from each half of the 64, and a vec4 of terms from each step.
 DEVICE uint32_t lane_output(int half) { return half * kChunkOutputs / 2 + 4 * quad_id(); }
-DEVICE uint32_t lane_term(int step) { return step * kChunkTerms / kChunkSteps + 4 * quad_lane(); }
+DEVICE uint32_t lane_term(int step) { return step * CHUNK_TERMS / kChunkSteps + 4 * quad_lane(); }
 
 DEVICE uint32_t upper_halves(float first, float second) {
     return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
@@ -198,16 +198,16 @@ DEVICE void code_tile(const AbsorbParams& p, F32Tile tile, Emit emit) {
     float4 sums[kGroups][2][2] = {};
     with_code_format(p, [&](const Matrix& matrix, auto format) {
 #pragma unroll 1
-        for (uint32_t chunk = 0; chunk * kChunkTerms < tile.depth; ++chunk) {
+        for (uint32_t chunk = 0; chunk * CHUNK_TERMS < tile.depth; ++chunk) {
             float4 inputs[kGroups * kChunkSteps];
             load_vec4s(inputs, whole, [&](int i) {
                 const uint32_t token = first_token + i / kChunkSteps * GROUP_TOKENS + quad_id();
                 return Vec4Place{tile.input + min(token, tile.tokens - 1) * tile.input_stride,
-                                 chunk * kChunkTerms + lane_term(i % kChunkSteps), tile.depth};
+                                 chunk * CHUNK_TERMS + lane_term(i % kChunkSteps), tile.depth};
             });
             using Format = decltype(format);
             CodeChunk<Transposed, !Transposed || std::is_same_v<Format, Q4Group32> ? 2 : 1> codes;
-            codes.template load<Format>(matrix, tile, chunk * kChunkTerms);
+            codes.template load<Format>(matrix, tile, chunk * CHUNK_TERMS);
 #pragma unroll
             for (int group = 0; group < kGroups; ++group) {
                 codes.add_tokens(inputs + group * kChunkSteps, sums[group]);

@@ -26,7 +26,7 @@ DEVICE float max_or_nan(float a, float b) {
 }
 
 template <class Element, int Width, int Tokens, bool Swizzled>
-class alignas(Swizzled ? kAtomBytes : kPieceBytes) KvTile {
+class alignas(Swizzled ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
     using Bits = typename Element::Bits;
     using B = typename Operands<Element>::B;
     static constexpr int kPlanes = Operands<Element>::kPlanes;
@@ -142,7 +142,7 @@ class alignas(Swizzled ? kAtomBytes : kPieceBytes) KvTile {
     // For `wgmma`: a plane from a token and an octet on.
     DEVICE SharedOperand operand(int plane, int token, int octet) const {
         const int index = plane * kOctets + octet;
-        return SharedOperand(rows_, kAtomBytes, Tokens * sizeof(Row)) +
+        return SharedOperand(rows_, WGMMA_ATOM_BYTES, Tokens * sizeof(Row)) +
                (index / kPanelOctets * Tokens + token) * sizeof(Row) +
                index % kPanelOctets * kPieceBytes;
     }

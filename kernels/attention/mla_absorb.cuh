@@ -150,7 +150,7 @@ DEVICE void add_rows(float4& sum, const Reader& reader, Row row, uint32_t col,
 DEVICE void absorb_q_single(const AbsorbParams& p) {
     constexpr int kVec4s = ABSORB_Q_BLOCK_OUTPUTS / 4;
     constexpr int kChunks = PROJECTION_THREADS / kVec4s;
-    constexpr int kRoundTerms = kChunks * kChunkTerms;
+    constexpr int kRoundTerms = kChunks * CHUNK_TERMS;
     constexpr int kBatch = 8;
     __shared__ __align__(16) float inputs[kRoundTerms];
     __shared__ float4 sums[kChunks][kVec4s];
@@ -174,7 +174,7 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
             }
             sync_block();
         };
-        const uint32_t first = round + chunk * kChunkTerms;
+        const uint32_t first = round + chunk * CHUNK_TERMS;
         if (kHasBf16Mma && p.on_tensor_cores && first < p.nope_dim) {
             CodeChunk<true> parts[2];
             with_code_format(p, [&](const Matrix& matrix, auto format) {
@@ -192,7 +192,7 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
             load_inputs();
             with_reader(p, p.weights, [&](auto reader) {
 #pragma unroll 1
-                for (uint32_t term = first; term < min(first + kChunkTerms, p.nope_dim);
+                for (uint32_t term = first; term < min(first + CHUNK_TERMS, p.nope_dim);
                      term += kBatch) {
                     const auto row = [&](int i) {
                         return work.first_key_row(p) + min(term + i, p.nope_dim - 1);
@@ -218,7 +218,7 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
 template <class Reader>
 DEVICE float sum_chunk(const Reader& reader, uint32_t row, uint32_t first_term,
                        const float* input) {
-    constexpr int kVec4s = kChunkTerms / 4;
+    constexpr int kVec4s = CHUNK_TERMS / 4;
     typename Reader::Raw raw[kVec4s];
 #pragma unroll
     for (int i = 0; i < kVec4s; ++i) {
@@ -237,11 +237,11 @@ DEVICE float sum_chunk(const Reader& reader, uint32_t row, uint32_t first_term,
 DEVICE void project_v_single(const AbsorbParams& p) {
     constexpr int kPairs = PROJECT_V_BLOCK_OUTPUTS / 2;
     constexpr int kChunks = PROJECTION_THREADS / kPairs;
-    constexpr int kRoundTerms = kChunks * kChunkTerms;
+    constexpr int kRoundTerms = kChunks * CHUNK_TERMS;
     constexpr int kTilePairs = TILE_ROWS / 2;
     static_assert(kRoundTerms == PROJECTION_THREADS);
     // The padding puts a warp's chunks in different banks.
-    __shared__ __align__(16) float inputs[kChunks][kChunkTerms + 4];
+    __shared__ __align__(16) float inputs[kChunks][CHUNK_TERMS + 4];
     __shared__ __align__(16) float sums[kChunks][PROJECT_V_BLOCK_OUTPUTS];
     pdl_trigger();
     const Projection work(p, p.value, PROJECT_V_BLOCK_OUTPUTS, 1);
@@ -256,11 +256,11 @@ DEVICE void project_v_single(const AbsorbParams& p) {
         const auto load_inputs = [&] {
             pdl_wait();
             const uint32_t term = round * kRoundTerms + threadIdx.x;
-            inputs[threadIdx.x / kChunkTerms][threadIdx.x % kChunkTerms] =
+            inputs[threadIdx.x / CHUNK_TERMS][threadIdx.x % CHUNK_TERMS] =
                 term < p.latent ? work.attended(p, 0)[term] : 0.0f;
             sync_block();
         };
-        const uint32_t first_term = (round * kChunks + chunk) * kChunkTerms;
+        const uint32_t first_term = (round * kChunks + chunk) * CHUNK_TERMS;
         const float* input = inputs[chunk];
         if (kHasBf16Mma && p.on_tensor_cores) {
             static_assert(PROJECT_V_BLOCK_OUTPUTS == kChunkOutputs);
@@ -268,7 +268,7 @@ DEVICE void project_v_single(const AbsorbParams& p) {
             const F32Tile tile = {work.first_value_row(p), p.value, p.latent, work.first_output};
             CodeChunk<false> part;
             with_code_format(p, [&](const Matrix& matrix, auto format) {
-                part.load<decltype(format)>(matrix, tile, (round * kChunks + warp) * kChunkTerms);
+                part.load<decltype(format)>(matrix, tile, (round * kChunks + warp) * CHUNK_TERMS);
             });
             load_inputs();
             part.sum_query(inputs[warp], sums[warp]);

@@ -362,7 +362,7 @@ class Work {
                               uint32_t element_bytes) const {
         const uint8_t* head = slot.head(array, kv_head);
 #pragma unroll 1
-        for (uint32_t offset = 0; offset < array.width * element_bytes; offset += kLineBytes) {
+        for (uint32_t offset = 0; offset < array.width * element_bytes; offset += LINE_BYTES) {
             prefetch_line(head + offset);
         }
     }

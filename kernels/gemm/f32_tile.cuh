@@ -9,8 +9,6 @@
 
 #include "formats/dequant.cuh"
 
-constexpr int kChunkTerms = 32;
-
 // The part of a matrix, and the input rows, that one block works on.
 struct F32Tile {
     // The matrix rows in use.
@@ -28,16 +26,16 @@ struct F32Shared {
     // The padding spreads a warp's transposing stores over the banks.
     static constexpr int kInputStride = F32_TILE_TOKENS + 4;
 
-    float weights[kChunkTerms][F32_TILE_OUTPUTS];
-    float inputs[kChunkTerms][kInputStride];
+    float weights[CHUNK_TERMS][F32_TILE_OUTPUTS];
+    float inputs[CHUNK_TERMS][kInputStride];
 };
 
 // One thread's share of a chunk, on its way from global to shared memory. With `Transposed`, the
 // sums run down the matrix's columns instead of along its rows.
 template <bool Transposed, class Reader>
 struct F32Chunk {
-    static constexpr int kVec4s = kChunkTerms * F32_TILE_OUTPUTS / 4 / F32_TILE_THREADS;
-    static constexpr int kInputs = kChunkTerms * F32_TILE_TOKENS / F32_TILE_THREADS;
+    static constexpr int kVec4s = CHUNK_TERMS * F32_TILE_OUTPUTS / 4 / F32_TILE_THREADS;
+    static constexpr int kInputs = CHUNK_TERMS * F32_TILE_TOKENS / F32_TILE_THREADS;
 
     typename Reader::Raw weights[kVec4s];
     float inputs[kInputs];
@@ -54,7 +52,7 @@ struct F32Chunk {
     // The term and token of this thread's `i`th input.
     static DEVICE uint2 input_place(int i) {
         constexpr int kRun = 8;
-        constexpr int kRuns = kChunkTerms / kRun;
+        constexpr int kRuns = CHUNK_TERMS / kRun;
         return {i % kRuns * kRun + threadIdx.x % kRun,
                 i / kRuns * (F32_TILE_THREADS / kRun) + threadIdx.x / kRun};
     }
@@ -119,7 +117,7 @@ struct F32Sums {
     DEVICE void add_chunk(const F32Shared& shared) {
         F32Sums chunk;
 #pragma unroll
-        for (int term = 0; term < kChunkTerms; ++term) {
+        for (int term = 0; term < CHUNK_TERMS; ++term) {
             const float4 x = *as<float4>(&shared.inputs[term][first_token()]);
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
@@ -146,10 +144,10 @@ DEVICE void f32_tile(const Params& p, const uint8_t* weights, const F32Tile& til
     with_reader(p, weights, [&](auto reader) {
         F32Chunk<Transposed, decltype(reader)> chunk;
         chunk.fetch(reader, tile, 0);
-        for (uint32_t first_term = 0; first_term < tile.depth; first_term += kChunkTerms) {
+        for (uint32_t first_term = 0; first_term < tile.depth; first_term += CHUNK_TERMS) {
             __syncthreads();
             chunk.store(reader, tile, first_term, shared);
-            chunk.fetch(reader, tile, first_term + kChunkTerms);
+            chunk.fetch(reader, tile, first_term + CHUNK_TERMS);
             __syncthreads();
             sums.add_chunk(shared);
         }

@@ -5,7 +5,7 @@
 #include "gemm/scheduler.cuh"
 
 // The padding spreads the lanes' chunks over the banks.
-constexpr int kPaddedChunk = kChunkTerms + 4;
+constexpr int kPaddedChunk = CHUNK_TERMS + 4;
 constexpr int kRoomFloats = kLanes * kPaddedChunk;
 
 DEVICE const float* float_slot(const GemmParams& p, uint32_t slot) {
@@ -34,8 +34,8 @@ DEVICE float4 stream_vec4(const Reader<F32, false>& reader, uint32_t row, uint32
 template <class Reader>
 DEVICE void f32_rows(const GemmParams& p, const Work& work, const Reader& reader,
                      float (*rooms)[kRoomFloats]) {
-    constexpr int kChunkVec4s = kChunkTerms / 4;
-    constexpr int kStageChunks = STAGE_COLS / kChunkTerms;
+    constexpr int kChunkVec4s = CHUNK_TERMS / 4;
+    constexpr int kStageChunks = STAGE_COLS / CHUNK_TERMS;
     static_assert(F32_GEMV_ROWS * kStageChunks == kLanes &&
                   F32_GEMV_TOKENS * kLanes <= kRoomFloats);
     const uint32_t first_row = work.row_block * F32_GEMV_ROWS;
@@ -75,7 +75,7 @@ DEVICE void f32_rows(const GemmParams& p, const Work& work, const Reader& reader
         __syncwarp();
         // Neighbouring lanes share a chunk, so that each load of inputs meets few lines at a time.
         const uint32_t chunk = lane_id() / F32_GEMV_ROWS;
-        const uint32_t col = stage * STAGE_COLS + chunk * kChunkTerms;
+        const uint32_t col = stage * STAGE_COLS + chunk * CHUNK_TERMS;
         float* sums = room + lane_id() % F32_GEMV_ROWS * kStageChunks + chunk;
         const float* inputs = float_slot(p, work.first_slot) + (col < p.layout.cols ? col : 0);
 #pragma unroll 2

@@ -23,7 +23,7 @@ struct GemmSm90 {
     using Block = typename Loop::Block;
     static constexpr int kGroups = Loop::kGroups;
     static constexpr int kMostStages = 12;
-    static constexpr int kRingBytes = WGMMA_SHARED_BYTES - kAtomBytes - Loop::kSharedBytes;
+    static constexpr int kRingBytes = WGMMA_SHARED_BYTES - WGMMA_ATOM_BYTES - Loop::kSharedBytes;
     static constexpr int kProducers = 2 + kGrouped<Format> + (Block::kSumsBytes > 0);
     static constexpr bool kConsumersGather = Loop::Sums::kFloats;
     static constexpr int kSpareWarps = 4 - kProducers;

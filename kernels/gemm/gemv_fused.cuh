@@ -242,7 +242,7 @@ DEVICE void fused_linear(const FusedGemvParams& p) {
     FusedGemv<Format, MainLoop> gemv(share, p.input, p.rounding.norm);
     gemv.request_weights(operands.weights);
     // The streams of a whole step may have pushed the norm's weights out of L2.
-    const uint32_t norm_col = threadIdx.x * (kLineBytes / sizeof(float));
+    const uint32_t norm_col = threadIdx.x * (LINE_BYTES / sizeof(float));
     if (p.rounding.norm != nullptr && blockIdx.x == 0 && norm_col < p.cols) {
         prefetch_line(p.rounding.norm + norm_col);
     }

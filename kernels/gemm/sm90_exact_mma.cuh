@@ -30,7 +30,7 @@ struct LimbMma {
 
     // B for one step of a stage, from a token group on.
     static DEVICE SharedOperand operand(const Block& stage, int group, int step) {
-        return SharedOperand(stage.groups(), kAtomBytes) + group * Block::kGroupBytes +
+        return SharedOperand(stage.groups(), WGMMA_ATOM_BYTES) + group * Block::kGroupBytes +
                step * kStepCols;
     }
 
@@ -75,7 +75,7 @@ struct DigitMma {
     }
 
     static DEVICE SharedOperand operand(const Block& stage, int group, int step) {
-        return SharedOperand(stage.groups(), 2 * kAtomBytes) + group * Block::kGroupBytes +
+        return SharedOperand(stage.groups(), 2 * WGMMA_ATOM_BYTES) + group * Block::kGroupBytes +
                step * kStepCols;
     }
 
@@ -83,6 +83,6 @@ struct DigitMma {
     static DEVICE void multiply(GroupSums (&sums)[Width], uint32_t (&a)[2][4], SharedOperand b,
                                 bool accumulate, bool in_place) {
         wgmma_halves<2 * Width * GROUP_TOKENS>(**sums, a[0], b, accumulate, in_place);
-        wgmma_halves<2 * Width * GROUP_TOKENS>(**sums, a[1], b + kAtomBytes, true);
+        wgmma_halves<2 * Width * GROUP_TOKENS>(**sums, a[1], b + WGMMA_ATOM_BYTES, true);
     }
 };

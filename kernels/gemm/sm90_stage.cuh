@@ -46,7 +46,7 @@ struct Stage {
     static constexpr int kScalesOffset = WGMMA_WARPS * kCodeBytes;
     static constexpr int kSumsOffset = kScalesOffset + WGMMA_WARPS * kScaleBytes;
     static constexpr int kGroupsOffset =
-        ceil_div(kSumsOffset + Groups * kSumsBytes, kAtomBytes) * kAtomBytes;
+        ceil_div(kSumsOffset + Groups * kSumsBytes, WGMMA_ATOM_BYTES) * WGMMA_ATOM_BYTES;
 
     const GemmParams& p;
     const uint8_t* base;

@@ -111,8 +111,8 @@ class TileLoader {
     // Asks L2 for a run of tiles and their scales, a line for each lane.
     template <int Tiles>
     DEVICE void prefetch(int ahead) const {
-        static_assert(Tiles * Format::kTileBytes <= kLanes * kLineBytes);
-        const int offset = lane_id() * kLineBytes;
+        static_assert(Tiles * Format::kTileBytes <= kLanes * LINE_BYTES);
+        const int offset = lane_id() * LINE_BYTES;
         if (offset < min(Tiles, left() - ahead) * Format::kTileBytes) {
             prefetch_line(address(ahead) + offset);
         }

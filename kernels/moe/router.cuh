@@ -92,7 +92,7 @@ class RouterTile {
     }
 
     DEVICE void prefetch() const {
-        constexpr uint32_t kLineCols = kLineBytes / sizeof(float);
+        constexpr uint32_t kLineCols = LINE_BYTES / sizeof(float);
         for (uint32_t col = threadIdx.x * kLineCols; col < p_.width;
              col += ROUTER_THREADS * kLineCols) {
             prefetch_line(weights(0) + col);

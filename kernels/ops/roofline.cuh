@@ -56,8 +56,8 @@ DEVICE void multiply_mma(const RooflineParams& p) {
 // Each step is twelve 16 x 8 x 32 MMAs for each warp.
 DEVICE void multiply_wgmma(const RooflineParams& p) {
     constexpr int kAtoms = 12;
-    constexpr int kWords = kAtoms * kAtomBytes / sizeof(uint32_t);
-    __shared__ __align__(kAtomBytes) uint32_t planes[kWords];
+    constexpr int kWords = kAtoms * WGMMA_ATOM_BYTES / sizeof(uint32_t);
+    __shared__ __align__(WGMMA_ATOM_BYTES) uint32_t planes[kWords];
     for (int word = threadIdx.x; word < kWords; word += FLAT_THREADS) {
         planes[word] = noise(word);
     }
@@ -70,7 +70,7 @@ DEVICE void multiply_wgmma(const RooflineParams& p) {
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < ROOFLINE_STEPS; ++step) {
-            wgmma_s8<8 * kAtoms>(sums, a, {planes, kAtomBytes}, true);
+            wgmma_s8<8 * kAtoms>(sums, a, {planes, WGMMA_ATOM_BYTES}, true);
         }
         wgmma_finish();
     }

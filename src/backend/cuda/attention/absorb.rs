@@ -14,7 +14,6 @@ use crate::error::Result;
 const MAX_SINGLE_QUERIES: u32 = 4;
 /// What `kernels/attention/code_chunk.cuh` multiplies.
 const MMA_CODINGS: [Coding; 4] = [Coding::Q8, Coding::Q4, Coding::Q4Group32, Coding::Q4Group64];
-const CHUNK_TERMS: usize = 32;
 
 /// The projections of some of a request's queries.
 pub(super) struct Projections(AbsorbParams);
@@ -32,7 +31,7 @@ impl Projections {
         let layout = Layout::of(absorbed.weights.spec);
         let on_tensor_cores = gpu.capabilities.tiled_mma
             && MMA_CODINGS.contains(&layout.resident().coding)
-            && absorbed.nope_dim.is_multiple_of(CHUNK_TERMS)
+            && absorbed.nope_dim.is_multiple_of(CHUNK_TERMS as usize)
             && absorbed.value.is_multiple_of(TILE_ROWS as usize);
         Self(AbsorbParams {
             layout,

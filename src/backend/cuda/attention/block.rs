@@ -157,7 +157,7 @@ impl Block {
         let tokens = if long { SPLIT_STEP_TOKENS } else { SHORT_TILE_TOKENS } as usize;
         let on_wgmma = specialized && team_warps == 1;
         let (padding, alignment) = match on_wgmma {
-            true => (WGMMA_TOKEN_PADDING_BYTES, WGMMA_ALIGNMENT),
+            true => (WGMMA_TOKEN_PADDING_BYTES, WGMMA_ATOM_BYTES),
             false => (STAGE_TOKEN_PADDING_BYTES, 0),
         };
         let stage_bytes = tokens * (token_bytes + padding as usize);

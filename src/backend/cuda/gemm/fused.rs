@@ -14,8 +14,6 @@ use crate::settings::{Precision, Tier};
 
 /// The input is read as whole vec4s.
 const VEC4_BYTES: usize = 16;
-/// What follows the row in shared memory starts on a multiple of this.
-const LINE_BYTES: u32 = 128;
 const STAGE_TILES: u32 = STAGE_COLS / TILE_COLS;
 
 /// A warp rounds this many lines of the input at a time.

@@ -12,11 +12,11 @@ use crate::settings::Precision;
 
 const JOB_TABLE_BYTES: usize = MAX_JOBS * size_of::<GemmJob>();
 /// Each area of scratch starts on a cache line.
-const LINE_BYTES: usize = 128;
+const AREA_ALIGNMENT: usize = LINE_BYTES as usize;
 const READ_AHEAD_BYTES: usize =
     (READ_AHEAD_STAGES * (STAGE_COLS * GROUP_TOKENS * HALF_PLANES + RUN_SUM_BYTES)) as usize;
 /// What a pass needs beside the sums of split tiles and the bytes of its token groups.
-const FIXED_BYTES: usize = JOB_TABLE_BYTES + 2 * LINE_BYTES + READ_AHEAD_BYTES;
+const FIXED_BYTES: usize = JOB_TABLE_BYTES + 2 * AREA_ALIGNMENT + READ_AHEAD_BYTES;
 const _: () = assert!(FIXED_BYTES <= 1 << 20);
 /// What each GEMV warp requests beyond its first loads. It pays only when all blocks start while
 /// the previous kernel runs.
@@ -64,8 +64,8 @@ impl DeviceState {
             self.scratch.at_least(partial_bytes + FIXED_BYTES + bytes.iter().sum::<usize>())?;
         let jobs = partials + partial_bytes;
         let amaxes = jobs + JOB_TABLE_BYTES;
-        let outliers = amaxes + bytes[0].next_multiple_of(LINE_BYTES);
-        let activations = outliers + bytes[1].next_multiple_of(LINE_BYTES);
+        let outliers = amaxes + bytes[0].next_multiple_of(AREA_ALIGNMENT);
+        let activations = outliers + bytes[1].next_multiple_of(AREA_ALIGNMENT);
         Ok(Areas { partials, jobs, amaxes, outliers, activations })
     }
 

@@ -56,7 +56,7 @@ pub const SHORT_TILE_TOKENS: u32 = 16;
 pub const LONG_TILE_TOKEN_BYTES: u32 = 1152;
 /// What a token takes in a stage beyond its key and value.
 pub const STAGE_TOKEN_PADDING_BYTES: u32 = 40;
-/// The same where its tiles are operands of `wgmma`, which start on multiples of `WGMMA_ALIGNMENT`.
+/// The same where its tiles are operands of `wgmma`, which start on multiples of `WGMMA_ATOM_BYTES`.
 pub const WGMMA_TOKEN_PADDING_BYTES: u32 = 64;
 pub const MAX_STAGES: u32 = 4;
 pub const SIMT_THREADS: u32 = 128;

@@ -62,13 +62,16 @@ pub const MMA_SHARED_BYTES: u32 = 96 * 1024;
 
 /// The most warps that multiply, one row tile each. A further warpgroup is their producer.
 pub const WGMMA_WARPS: u32 = 12;
-pub const WGMMA_ALIGNMENT: u32 = 1024;
 pub const WGMMA_THREADS: u32 = 512;
 /// The most tokens in a tile: of limbs, and of rounded halves.
 pub const WGMMA_BLOCK_TOKENS: u32 = 64;
 pub const WGMMA_ROUNDING_TOKENS: u32 = 128;
 pub const WGMMA_SHARED_BYTES: u32 = 224 * 1024;
+/// Operands in shared memory lie in atoms of 8 lines by 128 swizzled bytes, on multiples of their size.
+pub const WGMMA_ATOM_BYTES: u32 = 8 * 128;
 
+/// The terms that the f32 kernels and MLA's projections sum from zero.
+pub const CHUNK_TERMS: i32 = 32;
 pub const F32_GEMV_WARPS: u32 = 8;
 pub const F32_GEMV_THREADS: u32 = F32_GEMV_WARPS * WARP_THREADS;
 /// Weight rows, and the most tokens, in a block of the f32 GEMV.

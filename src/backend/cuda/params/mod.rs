@@ -24,6 +24,8 @@ pub use self::ops::*;
 pub use self::weights::*;
 
 pub const WARP_THREADS: u32 = 32;
+/// A cache line.
+pub const LINE_BYTES: u32 = 128;
 /// Threads per block of the simple one-thread-per-value kernels.
 pub const FLAT_THREADS: u32 = 256;
 /// Instructions that each warp of a roofline kernel issues per round.
