@@ -59,6 +59,16 @@ static Action decode_word(Decoder &d) {
     if (d.is("prmt") && d.parts.size() == 2) {
         return ternary([](u32 a, u32 b, u32 c) { return permute(a, b, c); });
     }
+    if (d.is("lop3")) {
+        return ternary([table = std::stoul(d.operands.at(4), nullptr, 0)](u32 a, u32 b, u32 c) {
+            u32 result = 0;
+            for (int row = 0; row < 8; row++) {
+                const u32 matches = (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+                result |= table >> row & 1 ? matches : 0;
+            }
+            return result;
+        });
+    }
     if (d.is("dp4a") && d.types[0].kind == d.types[1].kind) {
         return ternary(d.types[0].kind == 's' ? dot_of_bytes<int8_t> : dot_of_bytes<uint8_t>);
     }

@@ -58,6 +58,15 @@ static Action decode_halves(Decoder &d) {
     if ((d.is("mul") || d.is("sub")) && d.has("f16x2")) {
         return d.is("mul") ? each_half(std::multiplies()) : each_half(std::minus());
     }
+    if (d.is("fma") && d.has("bf16x2")) {
+        return lanewise<u32, u32, u32, u32>(d, [](u32 a, u32 b, u32 c) {
+            const auto half = [&](int shift) {
+                return to_bf16(
+                    std::fma(from_bf16(a >> shift), from_bf16(b >> shift), from_bf16(c >> shift)));
+            };
+            return half(16) << 16 | half(0);
+        });
+    }
     if (d.is("fma") && d.has("f16x2")) {
         return lanewise<u32, u32, u32, u32>(d, [](u32 a, u32 b, u32 c) {
             const auto half = [&](int shift) -> u32 {

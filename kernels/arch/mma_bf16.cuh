@@ -9,6 +9,12 @@ DEVICE uint32_t pack_bf16(float first, float second) {
     return pair;
 }
 
+DEVICE uint32_t fma_bf16s(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t sums;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sums) : "r"(a), "r"(b), "r"(c));
+    return sums;
+}
+
 DEVICE void mma_bf16(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

@@ -2,8 +2,8 @@
 // on.
 //
 // A code is exactly a bf16, and an f32 input is exactly three. So no product is rounded, and no
-// input costs another its bits. A warp takes 64 outputs by a chunk of 32 terms. Each part has a sum
-// of its own: a batch has tokens as N, and a single query its three parts, with the same bits.
+// input costs another its bits. A warp takes 64 outputs by a chunk of 32 terms. Its sums start from
+// zero, and take the smallest parts first. A single query fills every column of N.
 //
 // With `Transposed` the sums run down the matrix's columns, and the rows' scales go into the
 // inputs. Otherwise they follow the chunk's sums.
@@ -24,13 +24,19 @@ DEVICE uint32_t upper_halves(float first, float second) {
     return __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
 }
 
+// The lowest nibble of each half, in two's complement. It goes into the mantissa of 136.
+DEVICE uint32_t nibbles_as_bf16s(uint32_t halves) {
+    constexpr uint32_t kZeros = 0x43084308;
+    constexpr uint32_t kOnes = 0x3f803f80;
+    constexpr uint32_t kSigns = 0x80008000;
+    return fma_bf16s(mask_and_flip(halves, 0x000f000f, kZeros), kOnes, kZeros ^ kSigns);
+}
+
 // A vec4 of inputs as B operands, smallest part first.
 struct Bf16Parts {
     static constexpr int kCount = 3;
 
     uint2 of[kCount];
-
-    Bf16Parts() = default;
 
     DEVICE explicit Bf16Parts(float4 rest) {
 #pragma unroll
@@ -47,12 +53,28 @@ struct Bf16Parts {
 template <bool Transposed, int ScaledHalves = 2>
 class CodeChunk {
   public:
-    // The tile's first row is a multiple of 16. With `Transposed`, it has whole chunks.
+    // A vec4 from each of four rows, for each step and half. It only issues loads.
     template <class Format>
-    DEVICE void load(const Matrix& matrix, const F32Tile& tile, uint32_t first_term) {
+    struct Fetched {
+        typename Format::Raw raw[kChunkSteps * 2][4];
+
+        // The tile's first row is a multiple of 16. With `Transposed`, it has whole chunks.
+        DEVICE Fetched(const Matrix& matrix, const F32Tile& tile, uint32_t first_term) {
+#pragma unroll
+            for (int i = 0; i < kChunkSteps * 2 * 4; ++i) {
+                const Place at(tile, first_term, i / 4);
+                raw[i / 4][i % 4] =
+                    Reader<Format, false>{matrix}.fetch(at.row / 4 * 4 + i % 4, at.col);
+            }
+        }
+    };
+
+    template <class Format>
+    DEVICE void decode(const Fetched<Format>& fetched, const Matrix& matrix, const F32Tile& tile,
+                       uint32_t first_term) {
 #pragma unroll
         for (int i = 0; i < kChunkSteps * 2; ++i) {
-            load_rows<Format>(matrix, tile, first_term + lane_term(i / 2), i / 2, i % 2);
+            decode_rows<Format>(fetched.raw[i], matrix, Place(tile, first_term, i), i / 2, i % 2);
         }
     }
 
@@ -60,46 +82,23 @@ class CodeChunk {
     DEVICE void add_tokens(const float4* inputs, float4 (&sums)[2][2]) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            float c[Bf16Parts::kCount][2][4] = {};
-#pragma unroll
-            for (int step = 0; step < kChunkSteps; ++step) {
-                const Bf16Parts parts = split(inputs[step], step, half);
-#pragma unroll
-                for (int part = 0; part < Bf16Parts::kCount; ++part) {
-                    multiply(c[part], step, half, parts.of[part]);
-                }
-            }
+            float c[2][4] = {};
+            multiply(c, inputs, half);
 #pragma unroll
             for (int token = 0; token < 2; ++token) {
-                const float4 chunk = joined(half, [&](int part, int output) {
-                    return c[part][output / 2][output % 2 * 2 + token];
-                });
-                add_scaled(sums[token][half], chunk, 1.0f);
+                add_scaled(sums[token][half], outputs(c, half, token), 1.0f);
             }
         }
     }
 
-    // For one query, whose chunk starts at `inputs`. Leaves the 64 sums at `sums`.
-    DEVICE void sum_query(const float* inputs, float* sums) const {
+    // For one query, given a vec4 of each step. Leaves the 64 sums at `sums`.
+    DEVICE void sum_query(const float4* inputs, float* sums) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             float c[2][4] = {};
-#pragma unroll
-            for (int step = 0; step < kChunkSteps; ++step) {
-                const Bf16Parts parts = split(*as<float4>(inputs + lane_term(step)), step, half);
-                const uint32_t part = quad_id();
-                multiply(c, step, half,
-                         part == 0   ? parts.of[0]
-                         : part == 1 ? parts.of[1]
-                                     : parts.of[2]);
-            }
-            // A quad's first lane has the first two parts, and its second the third.
-            const float4 chunk = joined(half, [&](int part, int output) {
-                const float sum = c[output / 2][output % 2 * 2 + part % 2];
-                return part < 2 ? sum : __shfl_down_sync(kAllLanes, sum, 1);
-            });
+            multiply(c, inputs, half);
             if (quad_lane() == 0) {
-                *as<float4>(sums + lane_output(half)) = chunk;
+                *as<float4>(sums + lane_output(half)) = outputs(c, half, 0);
             }
         }
     }
@@ -107,31 +106,46 @@ class CodeChunk {
   private:
     static constexpr int kScaledSteps = Transposed ? kChunkSteps : 1;
 
-    // A vec4 from each of four rows.
+    // The first of four rows, and their column. `index` counts halves, and then steps.
+    struct Place {
+        uint32_t row;
+        uint32_t col;
+
+        DEVICE Place(const F32Tile& tile, uint32_t first_term, int index) {
+            const uint32_t term = first_term + lane_term(index / 2);
+            const uint32_t output = tile.first_output + lane_output(index % 2);
+            row = tile.first_row + (Transposed ? term : min(output, tile.rows - 4));
+            col = Transposed ? output : term;
+        }
+    };
+
     template <class Format>
-    DEVICE void load_rows(const Matrix& matrix, const F32Tile& tile, uint32_t term, int step,
-                          int half) {
-        const uint32_t output = tile.first_output + lane_output(half);
-        const uint32_t row = tile.first_row + (Transposed ? term : min(output, tile.rows - 4));
-        const uint32_t col = Transposed ? output : term;
-        // By output and term.
-        float codes[4][4];
+    DEVICE void decode_rows(const typename Format::Raw (&raw)[4], const Matrix& matrix, Place at,
+                            int step, int half) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) {
-            const auto raw = Reader<Format, false>{matrix}.fetch(row / 4 * 4 + i, col);
-            if (step < kScaledSteps && half < ScaledHalves) {
-                scales_[step][half][i] = raw.scale;
-            }
-#pragma unroll
-            for (int place = 0; place < 4; ++place) {
-                (Transposed ? codes[place][i] : codes[i][place]) =
-                    Format::dequant(matrix, {raw.word, 1.0f}, row, col, place);
-            }
+        for (int i = 0; step < kScaledSteps && half < ScaledHalves && i < 4; ++i) {
+            scales_[step][half][i] = raw[i].scale;
         }
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-            const float* pair = codes[i / 4 * 2 + i % 2] + i / 2 % 2 * 2;
-            a_[step][half][i / 4][i % 4] = upper_halves(pair[0], pair[1]);
+            // An operand is two terms of one output.
+            const int output = i / 4 * 2 + i % 2;
+            const int term = i / 2 % 2 * 2;
+            const int rows[] = {Transposed ? term : output, Transposed ? term + 1 : output};
+            const int places[] = {Transposed ? output : term, Transposed ? output : term + 1};
+            uint32_t& operand = a_[step][half][i / 4][i % 4];
+            if constexpr (Format::kBits == 4) {
+                const uint32_t shift = at.col / kStepCols % kTileSteps * 4;
+                operand = nibbles_as_bf16s(__byte_perm(raw[rows[0]].word >> shift,
+                                                       raw[rows[1]].word >> shift,
+                                                       places[0] | (4 + places[1]) << 8));
+            } else {
+                const auto code = [&](int index) {
+                    return Format::dequant(matrix, {raw[rows[index]].word, 1.0f}, at.row, at.col,
+                                           places[index]);
+                };
+                operand = upper_halves(code(0), code(1));
+            }
         }
     }
 
@@ -144,21 +158,24 @@ class CodeChunk {
         return Bf16Parts(inputs);
     }
 
-    DEVICE void multiply(float (&c)[2][4], int step, int half, uint2 b) const {
+    DEVICE void multiply(float (&c)[2][4], const float4* inputs, int half) const {
+        const Bf16Parts parts[kChunkSteps] = {split(inputs[0], 0, half), split(inputs[1], 1, half)};
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-            const uint32_t* a = a_[step][half][i];
-            mma_bf16(c[i], {a[0], a[1], a[2], a[3]}, b.x, b.y);
+        for (int i = 0; i < Bf16Parts::kCount * kChunkSteps * 2; ++i) {
+            const int step = i / 2 % kChunkSteps;
+            const uint32_t* a = a_[step][half][i % 2];
+            const uint2 b = parts[step].of[i / 2 / kChunkSteps];
+            mma_bf16(c[i % 2], {a[0], a[1], a[2], a[3]}, b.x, b.y);
         }
     }
 
-    template <class PartSum>
-    DEVICE float4 joined(int half, PartSum part_sum) const {
-        const auto sum = [&](int output) {
-            const float parts = part_sum(0, output) + part_sum(1, output) + part_sum(2, output);
-            return Transposed ? parts : __fmul_rn(parts, scales_[0][half][output]);
+    // Of the lane's first or second token.
+    DEVICE float4 outputs(const float (&c)[2][4], int half, int token) const {
+        const auto output = [&](int index) {
+            const float sum = c[index / 2][index % 2 * 2 + token];
+            return Transposed ? sum : __fmul_rn(sum, scales_[0][half][index]);
         };
-        return {sum(0), sum(1), sum(2), sum(3)};
+        return {output(0), output(1), output(2), output(3)};
     }
 
     // For each step and half: two MMAs, whose rows are the lane's four outputs.
@@ -194,20 +211,33 @@ DEVICE void code_tile(const AbsorbParams& p, F32Tile tile, Emit emit) {
         return;
     }
     tile.first_output += warp_id() % kOutputWarps * kChunkOutputs;
-    const bool whole = (tile.depth | tile.input_stride) % 4 == 0 && is_aligned<float4>(tile.input);
+    // The attended rows lie in scratch, padded with zeros.
+    const bool whole =
+        !Transposed || (tile.input_stride % 4 == 0 && is_aligned<float4>(tile.input));
+    const auto input_row = [&](uint32_t token) {
+        return tile.input + min(first_token + token, tile.tokens - 1) * tile.input_stride;
+    };
+    const auto prefetch_chunk = [&](uint32_t term) {
+        static_assert(kWarpTokens == kLanes && CHUNK_TERMS * sizeof(float) == LINE_BYTES);
+        prefetch_line(input_row(lane_id()) + min(term, tile.depth - 1));
+    };
+    prefetch_chunk(CHUNK_TERMS);
     float4 sums[kGroups][2][2] = {};
     with_code_format(p, [&](const Matrix& matrix, auto format) {
+        using Format = decltype(format);
+        using Chunk =
+            CodeChunk<Transposed, !Transposed || std::is_same_v<Format, Q4Group32> ? 2 : 1>;
 #pragma unroll 1
-        for (uint32_t chunk = 0; chunk * CHUNK_TERMS < tile.depth; ++chunk) {
+        for (uint32_t term = 0; term < tile.depth; term += CHUNK_TERMS) {
+            const typename Chunk::template Fetched<Format> fetched(matrix, tile, term);
             float4 inputs[kGroups * kChunkSteps];
             load_vec4s(inputs, whole, [&](int i) {
-                const uint32_t token = first_token + i / kChunkSteps * GROUP_TOKENS + quad_id();
-                return Vec4Place{tile.input + min(token, tile.tokens - 1) * tile.input_stride,
-                                 chunk * CHUNK_TERMS + lane_term(i % kChunkSteps), tile.depth};
+                return Vec4Place{input_row(i / kChunkSteps * GROUP_TOKENS + quad_id()),
+                                 term + lane_term(i % kChunkSteps), tile.depth};
             });
-            using Format = decltype(format);
-            CodeChunk<Transposed, !Transposed || std::is_same_v<Format, Q4Group32> ? 2 : 1> codes;
-            codes.template load<Format>(matrix, tile, chunk * CHUNK_TERMS);
+            prefetch_chunk(term + 2 * CHUNK_TERMS);
+            Chunk codes;
+            codes.decode(fetched, matrix, tile, term);
 #pragma unroll
             for (int group = 0; group < kGroups; ++group) {
                 codes.add_tokens(inputs + group * kChunkSteps, sums[group]);

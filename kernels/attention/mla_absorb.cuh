@@ -163,14 +163,18 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
     float4 total = {};
 #pragma unroll 1
     for (uint32_t round = 0; round < p.nope_dim; round += kRoundTerms) {
-        const auto load_inputs = [&] {
+        // q may lie in host memory: both of its parts cross the bus once, while `between` runs.
+        const auto load_inputs = [&](auto between) {
             pdl_wait();
-            // q may lie in host memory: both of its parts cross the bus once, and at the same time.
-            if (threadIdx.x < kRoundTerms) {
-                const uint32_t term = round + threadIdx.x;
-                inputs[threadIdx.x] = term < p.nope_dim ? work.q(p, 0)[term] : 0.0f;
-            } else if (round == 0) {
+            const uint32_t term = round + threadIdx.x;
+            const bool has_term = threadIdx.x < kRoundTerms && term < p.nope_dim;
+            const float input = has_term ? load_global(work.q(p, 0) + term) : 0.0f;
+            if (threadIdx.x >= kRoundTerms && round == 0) {
                 work.copy_rope(p, 0, threadIdx.x - kRoundTerms, PROJECTION_THREADS - kRoundTerms);
+            }
+            between();
+            if (threadIdx.x < kRoundTerms) {
+                inputs[threadIdx.x] = input;
             }
             sync_block();
         };
@@ -178,18 +182,25 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
         if (kHasBf16Mma && p.on_tensor_cores && first < p.nope_dim) {
             CodeChunk<true> parts[2];
             with_code_format(p, [&](const Matrix& matrix, auto format) {
-                F32Tile tile = {work.first_key_row(p), p.nope_dim, p.nope_dim, uniform(col)};
-                parts[0].load<decltype(format)>(matrix, tile, first);
-                tile.first_output += kChunkOutputs;
-                parts[1].load<decltype(format)>(matrix, tile, first);
+                const F32Tile front = {work.first_key_row(p), p.nope_dim, p.nope_dim, uniform(col)};
+                F32Tile back = front;
+                back.first_output += kChunkOutputs;
+                const CodeChunk<true>::Fetched<decltype(format)> fetched[] = {
+                    {matrix, front, first}, {matrix, back, first}};
+                load_inputs([&] {
+                    parts[0].decode(fetched[0], matrix, front, first);
+                    parts[1].decode(fetched[1], matrix, back, first);
+                });
             });
-            load_inputs();
             float* target = as<float>(&sums[chunk][vec4 - lane_id()]);
-            parts[0].sum_query(inputs + first - round, target);
-            parts[1].sum_query(inputs + first - round, target + kChunkOutputs);
+            const float* chunk_inputs = inputs + first - round;
+            const float4 own[] = {*as<float4>(chunk_inputs + lane_term(0)),
+                                  *as<float4>(chunk_inputs + lane_term(1))};
+            parts[0].sum_query(own, target);
+            parts[1].sum_query(own, target + kChunkOutputs);
         } else {
             float4 sum = {};
-            load_inputs();
+            load_inputs([] {});
             with_reader(p, p.weights, [&](auto reader) {
 #pragma unroll 1
                 for (uint32_t term = first; term < min(first + CHUNK_TERMS, p.nope_dim);
@@ -232,8 +243,7 @@ DEVICE float sum_chunk(const Reader& reader, uint32_t row, uint32_t first_term,
     return sum;
 }
 
-// A thread sums one chunk of two value rows. On tensor cores, a warp sums one chunk of all the
-// block's, and loads its weights before its input exists.
+// A thread sums one chunk of two value rows.
 DEVICE void project_v_single(const AbsorbParams& p) {
     constexpr int kPairs = PROJECT_V_BLOCK_OUTPUTS / 2;
     constexpr int kChunks = PROJECTION_THREADS / kPairs;
@@ -253,35 +263,19 @@ DEVICE void project_v_single(const AbsorbParams& p) {
     float total = 0.0f;
 #pragma unroll 1
     for (uint32_t round = 0; round * kRoundTerms < p.latent; ++round) {
-        const auto load_inputs = [&] {
-            pdl_wait();
-            const uint32_t term = round * kRoundTerms + threadIdx.x;
-            inputs[threadIdx.x / CHUNK_TERMS][threadIdx.x % CHUNK_TERMS] =
-                term < p.latent ? work.attended(p, 0)[term] : 0.0f;
-            sync_block();
-        };
+        pdl_wait();
+        const uint32_t term = round * kRoundTerms + threadIdx.x;
+        inputs[threadIdx.x / CHUNK_TERMS][threadIdx.x % CHUNK_TERMS] =
+            term < p.latent ? work.attended(p, 0)[term] : 0.0f;
+        __syncthreads();
         const uint32_t first_term = (round * kChunks + chunk) * CHUNK_TERMS;
-        const float* input = inputs[chunk];
-        if (kHasBf16Mma && p.on_tensor_cores) {
-            static_assert(PROJECT_V_BLOCK_OUTPUTS == kChunkOutputs);
-            const uint32_t warp = warp_id();
-            const F32Tile tile = {work.first_value_row(p), p.value, p.latent, work.first_output};
-            CodeChunk<false> part;
-            with_code_format(p, [&](const Matrix& matrix, auto format) {
-                part.load<decltype(format)>(matrix, tile, (round * kChunks + warp) * CHUNK_TERMS);
-            });
-            load_inputs();
-            part.sum_query(inputs[warp], sums[warp]);
-        } else {
-            load_inputs();
-            with_reader(p, p.weights, [&](auto reader) {
+        with_reader(p, p.weights, [&](auto reader) {
 #pragma unroll 1
-                for (uint32_t i = 0; i < 2; ++i) {
-                    const uint32_t row = work.first_value_row(p) + min(output + i, p.value - 1);
-                    sums[chunk][2 * pair + i] = sum_chunk(reader, row, first_term, input);
-                }
-            });
-        }
+            for (uint32_t i = 0; i < 2; ++i) {
+                const uint32_t row = work.first_value_row(p) + min(output + i, p.value - 1);
+                sums[chunk][2 * pair + i] = sum_chunk(reader, row, first_term, inputs[chunk]);
+            }
+        });
         __syncthreads();
 #pragma unroll
         for (int other = 0; other < kChunks && threadIdx.x < PROJECT_V_BLOCK_OUTPUTS; ++other) {
@@ -293,11 +287,55 @@ DEVICE void project_v_single(const AbsorbParams& p) {
     }
 }
 
+// The same on tensor cores, where a warp sums two chunks of all the block's rows. Blocks are small
+// enough for all to start beside the merge, and to fetch their weights before their input exists.
+DEVICE void project_v_single_mma(const AbsorbParams& p) {
+    constexpr int kWarpChunks = 2;
+    constexpr int kChunks = kWarpChunks * PROJECT_V_MMA_THREADS / kLanes;
+    static_assert(PROJECT_V_BLOCK_OUTPUTS == kChunkOutputs);
+    __shared__ __align__(16) float sums[kChunks][kChunkOutputs];
+    pdl_trigger();
+    const Projection work(p, p.value, kChunkOutputs, 1);
+    const F32Tile tile = {work.first_value_row(p), p.value, p.latent, work.first_output};
+    const uint32_t own = warp_id() * kWarpChunks;
+    float total = 0.0f;
+#pragma unroll 1
+    for (uint32_t round = 0; round < p.latent; round += kChunks * CHUNK_TERMS) {
+        const auto term = [&](int chunk) { return round + (own + chunk) * CHUNK_TERMS; };
+        with_code_format(p, [&](const Matrix& matrix, auto format) {
+            const CodeChunk<false>::Fetched<decltype(format)> fetched[kWarpChunks] = {
+                {matrix, tile, term(0)}, {matrix, tile, term(1)}};
+            pdl_wait();
+            float4 inputs[kWarpChunks * kChunkSteps];
+            load_vec4s(inputs, true, [&](int i) {
+                const uint32_t col = term(i / kChunkSteps) + lane_term(i % kChunkSteps);
+                return Vec4Place{work.attended(p, 0), col, p.padded_latent};
+            });
+#pragma unroll
+            for (int chunk = 0; chunk < kWarpChunks; ++chunk) {
+                CodeChunk<false> codes;
+                codes.decode(fetched[chunk], matrix, tile, term(chunk));
+                codes.sum_query(inputs + chunk * kChunkSteps, sums[own + chunk]);
+            }
+        });
+        __syncthreads();
+#pragma unroll
+        for (int other = 0; other < kChunks && threadIdx.x < kChunkOutputs; ++other) {
+            total += sums[other][threadIdx.x];
+        }
+        __syncthreads();
+    }
+    if (threadIdx.x < kChunkOutputs && work.first_output + threadIdx.x < p.value) {
+        work.context(p, 0)[work.first_output + threadIdx.x] = total;
+    }
+}
+
 KERNEL(absorb_q_one, AbsorbParams, PROJECTION_THREADS, 0, 1, absorb_q_single)
 KERNEL(absorb_q_many, AbsorbParams, F32_TILE_THREADS, 0, 2, absorb_q_batch<false>)
 KERNEL(project_v_one, AbsorbParams, PROJECTION_THREADS, 0, 2, project_v_single)
 KERNEL(project_v_many, AbsorbParams, F32_TILE_THREADS, 0, 2, project_v_batch<false>)
 #if __CUDA_ARCH__ >= 800
 KERNEL(absorb_q_mma, AbsorbParams, CODE_TILE_THREADS, 0, 2, absorb_q_batch<true>)
+KERNEL(project_v_one_mma, AbsorbParams, PROJECT_V_MMA_THREADS, 0, 4, project_v_single_mma)
 KERNEL(project_v_mma, AbsorbParams, CODE_TILE_THREADS, 0, 2, project_v_batch<true>)
 #endif

@@ -103,6 +103,12 @@ DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t indices) {
     return bytes;
 }
 
+// `(word & mask) ^ flips` in one instruction. With two constants, the compiler would take two.
+DEVICE uint32_t mask_and_flip(uint32_t word, uint32_t mask, uint32_t flips) {
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(word) : "r"(mask), "r"(flips));
+    return word;
+}
+
 // The last of `count` entries whose `first_block` is at most `block`.
 template <class Entry>
 DEVICE const Entry& entry_of_block(const Entry* entries, uint32_t count, uint32_t block) {

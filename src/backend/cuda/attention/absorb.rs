@@ -70,7 +70,8 @@ impl Projections {
     }
 
     pub fn project_v(&self, gpu: &DeviceState) -> Result<()> {
-        let single = (kernels::PROJECT_V_ONE, PROJECT_V_BLOCK_OUTPUTS);
+        let one = [kernels::PROJECT_V_ONE, kernels::PROJECT_V_ONE_MMA];
+        let single = (one[self.0.on_tensor_cores as usize], PROJECT_V_BLOCK_OUTPUTS);
         self.launch(gpu, single, [kernels::PROJECT_V_MANY, kernels::PROJECT_V_MMA], self.0.value)
     }
 

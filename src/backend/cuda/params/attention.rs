@@ -149,7 +149,8 @@ pub struct AttentionParams {
 pub const PROJECTION_THREADS: u32 = 512;
 pub const ABSORB_Q_BLOCK_OUTPUTS: u32 = 256;
 pub const PROJECT_V_BLOCK_OUTPUTS: u32 = 64;
-/// Threads for a batch on tensor cores.
+/// Threads on tensor cores: for one query's `project_v`, and for a batch.
+pub const PROJECT_V_MMA_THREADS: u32 = 256;
 pub const CODE_TILE_THREADS: u32 = 128;
 
 /// For `absorb_q` and `project_v`.
