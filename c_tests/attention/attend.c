@@ -201,8 +201,11 @@ SECTION(magnitudes_at_the_ends_of_the_range) {
     for_each_kernel(check_magnitudes);
 }
 
-static const Design WIDE_DESIGNS[] = {
-    SHAPE(64, 8, 64, 64), SHAPE(64, 8, 128, 128), {56, 8, 80, 100, .window = 70, .sinks = true}};
+static const Design WIDE_DESIGNS[] = {SHAPE(64, 8, 64, 64),
+                                      SHAPE(64, 8, 128, 128),
+                                      {56, 8, 80, 100, .window = 70, .sinks = true},
+                                      SHAPE(64, 1, 64, 512, 32, 16),
+                                      {24, 1, 16, 320, 32, 16, .window = 70, .sinks = true}};
 /* Rows enough for the widest blocks to fill an H100: by themselves, and with split-KV. */
 static const Turn WIDE_TURNS[] = {{230, 300}, {40, 1100}};
 
@@ -225,8 +228,8 @@ static double error_under_f16(Design d, Turn turn) {
     AUTO_FREE float *got = run_attend(placed.call);
     set_option("COLI_CUDA_F16", NULL);
     size_t rows = (size_t)turn.queries * d.H;
-    AUTO_FREE double *want = widen(exact, rows * d.value_width);
-    return check_close(got, want, rows, d.value_width, F16_TOLERANCE);
+    AUTO_FREE double *want = widen(exact, rows * output_width(d));
+    return check_close(got, want, rows, output_width(d), F16_TOLERANCE);
 }
 
 SECTION(the_f16_setting_rounds_only_prompts) {

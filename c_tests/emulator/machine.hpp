@@ -97,6 +97,7 @@ struct Path {
 
 struct Warp {
     Block *block = nullptr;
+    size_t index = 0;
     std::array<uint8_t *, 2> banks{};
     uint8_t *local = nullptr;
     std::vector<Path> paths;

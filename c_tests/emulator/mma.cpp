@@ -1,4 +1,4 @@
-// Tensor cores: `ldmatrix`, `mma.sync`, and `wgmma` with A in registers.
+// Tensor cores: `ldmatrix`, `mma.sync` and `wgmma`.
 //
 // In every shape and type, lane 4g + t holds word t of each 16 bytes along k, for row g of A and
 // column g of B. An instruction's f32 sums are exact, and then truncated as tensor cores do.
@@ -11,6 +11,8 @@
 constexpr int GROUP = 8;
 constexpr int GROUP_LANES = LANES / GROUP;
 constexpr int MAX_K = 64;
+// The pieces of 16 bytes along k.
+constexpr int WGMMA_PARTS = 2;
 
 // Each takes element `index` from a word.
 struct S4 {
@@ -117,60 +119,77 @@ template <class Element> static Action decode_mma_sync(Decoder &d) {
     };
 }
 
-// B has rows of 128 bytes, whose pieces of 16 are swizzled. They run along k, or along n if B is
-// transposed. It completes at once.
-template <class Element> static Action decode_wgmma(Decoder &d) {
-    constexpr uint32_t PIECE_BYTES = 16, ROW_BYTES = 128, FIELD = 0x3fff, SWIZZLE_128 = 1;
-    constexpr int PARTS = 2;
-    constexpr size_t INTEGER_OPERANDS = 4, FLOAT_OPERANDS = 7;
-    const bool floats = d.operands.size() == FLOAT_OPERANDS;
-    if (!floats && d.operands.size() != INTEGER_OPERANDS) {
-        return {};
-    }
-    return [sums = d.elements(0), a = d.elements(1), b = d.operand(2, true), keeps = d.operand(3),
-            floats, transposes = d.operand(floats ? 6 : 3)](Warp &warp, Mask lanes) {
-        require_whole(lanes);
-        const uint64_t descriptor = warp.get(b, 0);
+// An operand of `wgmma` in shared memory. It has rows of 128 bytes, whose pieces of 16 are
+// swizzled. They run along k, or along n if it is transposed.
+class SharedMatrix {
+  public:
+    SharedMatrix(uint64_t descriptor, bool transposed)
+        : start_((descriptor & FIELD) * PIECE_BYTES),
+          stride_((descriptor >> 32 & FIELD) * PIECE_BYTES),
+          panel_stride_((descriptor >> 16 & FIELD) * PIECE_BYTES), transposed_(transposed) {
         if (descriptor >> 62 != SWIZZLE_128) {
             throw Fault("only the swizzle of 128 bytes is emulated");
         }
-        const uint32_t start = (descriptor & FIELD) * PIECE_BYTES;
-        const uint32_t stride = (descriptor >> 32 & FIELD) * PIECE_BYTES;
-        const uint32_t panel_stride = (descriptor >> 16 & FIELD) * PIECE_BYTES;
-        const bool transposed = floats && warp.get(transposes, 0);
+    }
+
+    // Its `tile`th eight rows or columns.
+    template <class Element> void read(Warp &warp, size_t tile, Fragment<Element> &fragment) const {
+        for (int part = 0; part < WGMMA_PARTS; part++) {
+            const uint32_t first =
+                start_ + (transposed_ ? part * stride_ + tile / GROUP * panel_stride_ +
+                                            tile % GROUP * PIECE_BYTES
+                                      : tile * stride_ + part * PIECE_BYTES);
+            uint16_t pieces[GROUP][GROUP];
+            for (int g = 0; g < GROUP; g++) {
+                uint32_t address = first + g * ROW_BYTES;
+                address ^= address / ROW_BYTES % GROUP * PIECE_BYTES;
+                memcpy(pieces[g], warp.memory(Space::SHARED, address, PIECE_BYTES, PIECE_BYTES, 0),
+                       PIECE_BYTES);
+            }
+            for (int g = 0; transposed_ && g < GROUP; g++) {
+                for (int other = 0; other < g; other++) {
+                    std::swap(pieces[g][other], pieces[other][g]);
+                }
+            }
+            uint32_t words[LANES];
+            memcpy(words, pieces, sizeof words);
+            fragment.set(part, words);
+        }
+    }
+
+  private:
+    static constexpr uint32_t PIECE_BYTES = 16, ROW_BYTES = 128, FIELD = 0x3fff, SWIZZLE_128 = 1;
+
+    uint32_t start_, stride_, panel_stride_;
+    bool transposed_;
+};
+
+// It completes at once. An A in shared memory is not transposed.
+template <class Element> static Action decode_wgmma(Decoder &d) {
+    constexpr size_t INTEGER_OPERANDS = 4, WARPGROUP_WARPS = 4;
+    const bool floats = d.operands.size() > INTEGER_OPERANDS;
+    const bool shared_a = d.operands[1][0] != '{';
+    return [sums = d.elements(0), a = d.elements(1, shared_a), b = d.operand(2, true),
+            keeps = d.operand(3), transposes = d.operand(d.operands.size() - 1), floats,
+            shared_a](Warp &warp, Mask lanes) {
+        require_whole(lanes);
         Fragment<Element> rows[2], columns;
-        for (size_t r = 0; r < a.size(); r++) {
+        for (int h = 0; shared_a && h < 2; h++) {
+            SharedMatrix(warp.get(a[0], 0), false)
+                .read(warp, warp.index % WARPGROUP_WARPS * 2 + h, rows[h]);
+        }
+        for (size_t r = 0; !shared_a && r < a.size(); r++) {
             rows[r % 2].set(r / 2, warp.at<uint32_t>(a[r]));
         }
         for (size_t r = 0; r < sums.size() && !warp.get(keeps, 0); r++) {
             std::fill_n(warp.at<uint32_t>(sums[r]), LANES, 0);
         }
+        const SharedMatrix shared_b(warp.get(b, 0), floats && warp.get(transposes, 0));
         for (size_t tile = 0; tile < sums.size() / 4; tile++) {
-            for (int part = 0; part < PARTS; part++) {
-                const uint32_t first =
-                    start + (transposed ? part * stride + tile / GROUP * panel_stride +
-                                              tile % GROUP * PIECE_BYTES
-                                        : tile * stride + part * PIECE_BYTES);
-                uint16_t pieces[GROUP][GROUP];
-                for (int g = 0; g < GROUP; g++) {
-                    uint32_t address = first + g * ROW_BYTES;
-                    address ^= address / ROW_BYTES % GROUP * PIECE_BYTES;
-                    memcpy(pieces[g],
-                           warp.memory(Space::SHARED, address, PIECE_BYTES, PIECE_BYTES, 0),
-                           PIECE_BYTES);
-                }
-                for (int g = 0; transposed && g < GROUP; g++) {
-                    for (int other = 0; other < g; other++) {
-                        std::swap(pieces[g][other], pieces[other][g]);
-                    }
-                }
-                uint32_t words[LANES];
-                memcpy(words, pieces, sizeof words);
-                columns.set(part, words);
-            }
+            shared_b.read(warp, tile, columns);
             for (int h = 0; h < 2; h++) {
                 const Operand *pair = &sums[4 * tile + 2 * h];
-                rows[h].multiply(columns, PARTS, warp.at<uint32_t>(pair[0]),
+                rows[h].multiply(columns, WGMMA_PARTS, warp.at<uint32_t>(pair[0]),
                                  warp.at<uint32_t>(pair[1]));
             }
         }

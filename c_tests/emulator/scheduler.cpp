@@ -89,13 +89,13 @@ static void run_path(const Kernel &kernel, Warp &warp, Path &path) {
     }
 }
 
-static void run_warp(const Kernel &kernel, Warp &warp, size_t index) {
+static void run_warp(const Kernel &kernel, Warp &warp) {
     for (warp.yields = false; !warp.yields && warp.live != 0;) {
         Path path = take_path(warp);
         try {
             run_path(kernel, warp, path);
         } catch (const std::exception &error) {
-            throw Fault("warp " + std::to_string(index) + " at `" + kernel.texts[path.pc] +
+            throw Fault("warp " + std::to_string(warp.index) + " at `" + kernel.texts[path.pc] +
                         "`: " + error.what());
         }
         add_path(warp, path);
@@ -141,7 +141,7 @@ static void run_block(const Kernel &kernel, Block &block, std::vector<Warp> &war
         for (size_t turn = 0; turn < warps.size(); turn++) {
             const size_t index = backwards ? warps.size() - 1 - turn : turn;
             if (warps[index].live != 0 && !warps[index].at_barrier) {
-                run_warp(kernel, warps[index], index);
+                run_warp(kernel, warps[index]);
             }
         }
         idle_rounds = block.made_progress ? 0 : idle_rounds + 1;
@@ -173,6 +173,7 @@ void run(const Kernel &kernel, Grid grid, const std::vector<uint8_t> &params,
     storage.resize(std::max(storage.size(), warps.size() * warp_bytes));
     for (size_t w = 0; w < warps.size(); w++) {
         warps[w].block = &block;
+        warps[w].index = w;
         warps[w].banks = {&storage[w * warp_bytes], (uint8_t *)kernel.constants.data()};
         warps[w].local = &storage[w * warp_bytes + kernel.register_bytes];
     }

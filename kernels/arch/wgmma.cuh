@@ -1,9 +1,11 @@
-// Named wrappers for sm_90a's warpgroup MMA, with A in registers and B in shared memory.
+// Named wrappers for sm_90a's warpgroup MMA. B is in shared memory, and A there or in registers.
 #pragma once
 
 #include "arch/memory.cuh"
 
-// Where a B operand starts, and how far apart its atoms are.
+constexpr uint32_t kWarpgroupWarps = 4;
+
+// Where an operand starts, and how far apart its atoms are.
 class SharedOperand {
   public:
     // `stride` leads to the next 8 lines. Where a line runs along N, `panel_stride` leads to the
@@ -137,4 +139,24 @@ DEVICE void wgmma_halves(float* sums, uint32_t (&a)[4], SharedOperand b, bool ac
     } else {
         WGMMA("k16.f32.f16.f16", ", 1, 1, 0", "f")
     }
+}
+
+// The same for f16 and 32 columns, with A in shared memory too.
+DEVICE void wgmma_shared_halves(float* sums, SharedOperand a, SharedOperand b, bool accumulate) {
+#define WGMMA_SHARED(kind)                                                                   \
+    asm volatile(                                                                            \
+        "{\n"                                                                                \
+        ".reg .pred accumulate;\n"                                                           \
+        "setp.ne.u32 accumulate, %18, 0;\n"                                                  \
+        "wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16 "                                \
+        "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, %16, %17, " \
+        "accumulate, 1, 1, 0, 0;\n}"                                                         \
+        : WGMMA_SUMS_16(kind, 0)                                                             \
+        : "l"(a.bits), "l"(b.bits), "r"(uint32_t{accumulate}))
+    if (accumulate) {
+        WGMMA_SHARED("+f");
+    } else {
+        WGMMA_SHARED("=f");
+    }
+#undef WGMMA_SHARED
 }

@@ -1,42 +1,32 @@
 // Attention on `mma.sync` tensor cores with online softmax and split-KV, from sm_80 on.
 //
-// A warp holds the queries and the sums of 16 rows in registers, for up to 128 columns. The warps
-// of a team divide a wider head among them and add up their partial scores. A block is one team in
-// decode and up to eight warps in a prompt, and they share each tile of the cache. Decode wastes
-// most rows of its MMAs, but memory binds it, and one loop is what gives both the same bits. A
-// short context waits for that loop's instructions, so a block of up to 8 rows leaves out the rest.
-//
-// In absorbed attention the keys are the rotary part and the values are the latent rows, which add
-// to the scores too. That form of an f32 cache has a kernel of its own, in `attend_sliced.cuh`.
+// A warp holds the queries and the sums of its rows in registers: see `attend_team.cuh`. Decode
+// wastes most rows of its MMAs, but memory binds it, and one loop is what gives both the same bits.
+// A short context waits for that loop's instructions, so a block of up to 8 rows leaves out the
+// rest. Without `wgmma`, the absorbed form of an f32 cache takes `attend_sliced.cuh` instead.
 //
 // A tile's weighted sums start from zero and are added in f32, because tensor cores truncate their
 // sums and a long chain would drift.
 #pragma once
 
-#include "arch/named_barrier.cuh"
-#include "attention/kv_pipeline.cuh"
-#include "attention/tile_products.cuh"
+#include "attention/attend_scores.cuh"
 
-extern __shared__ uint4 attend_shared[];
-
-// `Halves` is how many runs of 8 rows a warp has.
 template <class Element, int KeyWidth, int ValueWidth, Role Part, int Halves = 2>
 class AttendSm80 {
-    using Mma = Operands<Element>;
-    using Pipeline = KvPipeline<Element, KeyWidth, ValueWidth, Part>;
+    using Team = AttendTeam<Element, KeyWidth, ValueWidth, Part, Halves>;
+    using Mma = typename Team::Mma;
+    using Pipeline = typename Team::Pipeline;
+    using Products = typename Team::Products;
+    using Scores = typename Team::Scores;
     using Stage = typename Pipeline::Stage;
     using Keys = typename Pipeline::Keys;
     using Values = typename Pipeline::Values;
-    using Products =
-        std::conditional_t<Pipeline::kOnWgmma, WarpgroupProducts<Element>, WarpProducts<Element>>;
+    using A = typename Products::A;
+    using LoadedQueries = typename Scorer<Team>::LoadedQueries;
 
-    // Only the absorbed form has tiles of different widths.
-    static constexpr bool kAbsorbed = KeyWidth != ValueWidth;
-    static constexpr int kTeamWarps = ceil_div(ValueWidth, ATTEND_WARP_COLS);
     static constexpr int kTokens = Pipeline::kTokens;
-    static constexpr int kValueOctets = Values::kOctets / kTeamWarps;
-    // MMA results of 8 tokens.
-    static constexpr int kScoreTiles = kTokens / 8;
+    static constexpr int kScoreTiles = Team::kScoreTiles;
+    static constexpr int kValueOctets = Values::kOctets / Team::kWarps;
     static constexpr bool kScaledTokens = Mma::kPlanes > 1;
     // Softmax weights are at most 1. For an f16 cache, this brings them to the top of its range.
     static constexpr float kWeightFactor =
@@ -46,48 +36,23 @@ class AttendSm80 {
     // reference by this many bits. So its sums are seldom rescaled.
     static constexpr float kMaxLead = 8;
 
-    // Of a result tile, a lane has two tokens of its upper row and then two of its lower one.
-    using Scores = float[kScoreTiles][4];
-    using WarpScores = float4[kScoreTiles][kLanes];
-
-    // The warp's columns of the queries that meet one tile.
-    template <class Tile>
-    struct Queries {
-        static constexpr int kOctets = Tile::kOctets / kTeamWarps;
-
-        typename Mma::A steps[kOctets / 2] = {};
-        // For each of the lane's rows, from a sum of products to a score.
-        float factors[2] = {};
-    };
-
-    // The same as they are loaded: a pair of columns from each octet, for each of the lane's rows.
-    template <class Tile>
-    struct QueryPairs {
-        float2 rows[Halves][Queries<Tile>::kOctets];
-    };
-
-    struct LoadedQueries {
-        QueryPairs<Keys> keys;
-        // Only in absorbed attention.
-        QueryPairs<Values> values;
-    };
-
     // A row's splits so far.
     struct Merged {
         float4 sums[kValueOctets / 2];
         SoftmaxStats stats;
     };
 
-    struct SharedMerged {
-        Merged rows[2];
-        // Puts neighbouring threads in different banks.
-        float4 spare;
-    };
-    static_assert(sizeof(SharedMerged) * ATTEND_THREADS <= SPECIALIZED_SUMS_BYTES);
+    // An odd number of vec4s puts neighbouring threads in different banks.
+    using SharedMerged = float4[sizeof(Merged[Halves]) / sizeof(float4) | 1];
+    static_assert(Mma::kRounds ||
+                  sizeof(SharedMerged) * ATTEND_THREADS <=
+                      (Pipeline::kLatentOnWgmma ? LATENT_SUMS_BYTES : SPECIALIZED_SUMS_BYTES));
 
   public:
     // The row whose run a thread gets from `Work`.
-    static DEVICE uint32_t own_row() { return team() * TILE_ROWS + lane_id() % TILE_ROWS; }
+    static DEVICE uint32_t own_row() {
+        return Team::team() * Team::kRows + lane_id() % Team::kRows;
+    }
 
     static DEVICE bool is_idle(const AttentionParams& p, const Work& work) {
         return p.pieces_per_row > 0 && work.any.end == 0;
@@ -97,46 +62,32 @@ class AttendSm80 {
     static DEVICE void run(const AttentionParams& p) {
         LoadedQueries queries;
         const Work work(p, own_row(), kTokens,
-                        [&](const Work& rows) { queries = load_queries(p, rows); });
+                        [&](const Work& rows) { queries = Scorer<Team>::load_queries(p, rows); });
         if (!is_idle(p, work)) {
             Merged merged[Halves];
             AttendSm80(p, work, in_local_memory(merged)).attend(queries);
         }
     }
 
-    // For the consumers of a specialized block. Shared memory has the stages, the teams' partial
-    // scores, and then the merged splits.
+    // For the consumers of a specialized block.
     static DEVICE void consume(const AttentionParams& p, const Work& work) {
-        constexpr int kScoreWarps = kTeamWarps > 1 ? ATTEND_THREADS / kLanes : 0;
-        WarpScores* scores = as<WarpScores>(Pipeline::stages_in(attend_shared) + p.stages);
-        Merged* merged = as<SharedMerged>(scores + kScoreWarps)[threadIdx.x].rows;
-        AttendSm80(p, work, merged).attend(load_queries(p, work));
+        Merged* merged = as<Merged>(Team::template after_scores<SharedMerged>(p) + threadIdx.x);
+        AttendSm80(p, work, merged).attend(Scorer<Team>::load_queries(p, work));
     }
 
   private:
     DEVICE AttendSm80(const AttentionParams& p, const Work& work, Merged* merged)
-        : p_(p), work_(work), stages_(Pipeline::stages_in(attend_shared)), merged_(merged) {}
+        : p_(p), work_(work), merged_(merged) {}
 
-    static DEVICE uint32_t team() { return threadIdx.x / (kTeamWarps * kLanes); }
-    DEVICE uint32_t member() const { return warp_ % kTeamWarps; }
-    static DEVICE uint32_t lane_row(int half) { return team() * TILE_ROWS + half * 8 + quad_id(); }
-
-    // The first of the lane's two columns in the warp's first octet.
-    template <class Tile>
-    static DEVICE uint32_t lane_col() {
-        const uint32_t member = threadIdx.x / kLanes % kTeamWarps;
-        return Tile::column(member * Queries<Tile>::kOctets, quad_lane() * 2);
-    }
+    static DEVICE uint32_t lane_col() { return Team::template lane_col<Values>(); }
+    DEVICE uint32_t first_octet() const { return Team::member(warp_) * kValueOctets; }
 
     DEVICE void attend(const LoadedQueries& queries) {
         const uint32_t row_warps = Part == Role::kAny
-                                       ? ceil_div(p_.block_rows.value, TILE_ROWS) * kTeamWarps
+                                       ? ceil_div(p_.block_rows.value, TILE_ROWS) * Team::kWarps
                                        : ATTEND_THREADS / kLanes;
-        Pipeline pipeline(p_, work_, stages_, warp_, row_warps);
-        if constexpr (kAbsorbed) {
-            value_queries_ = split_queries(queries.values);
-        }
-        key_queries_ = split_queries(queries.keys);
+        Pipeline pipeline(p_, work_, Pipeline::stages_in(attend_shared), warp_, row_warps);
+        Scorer<Team> scorer(p_, queries, warp_);
         const Tokens seen = begin_rows();
         for (uint32_t token = pipeline.first_token; token != pipeline.end_token; token += kTokens) {
             const Stage& stage = pipeline.next(token);
@@ -145,7 +96,7 @@ class AttendSm80 {
                 Pipeline::kOnWgmma || (token + kTokens > seen.begin && token < seen.end);
             Scores scores = {};
             if (is_seen) {
-                score(scores, stage);
+                scorer.score(scores, stage);
                 if (!work_.all.covers(token, kTokens)) {
                     mask(scores, stage.keys, token, pipeline.is_screened(token));
                 }
@@ -153,12 +104,18 @@ class AttendSm80 {
             pipeline.midway(token);
             if (is_seen) {
                 mix(scores, stage.values);
-                end_splits(token + kTokens);
+                if (!Mma::kRounds || p_.pieces_per_row > 0) {
+                    end_splits(token + kTokens);
+                }
             }
         }
         if (p_.pieces_per_row == 0) {
             store_rows();
         }
+    }
+
+    DEVICE Merged no_splits(int half) const {
+        return {{}, initial_stats(p_, work_.head(Team::lane_row(half)))};
     }
 
     // Returns the tokens that any of the warp's rows sees.
@@ -168,132 +125,11 @@ class AttendSm80 {
         for (int half = 0; half < Halves; ++half) {
             runs_[half] = work_.own.of_lane(half * 8 + quad_id());
             seen = seen.including(runs_[half].begin, runs_[half].end);
-            if (p_.pieces_per_row == 0) {
-                merged_[half] = {{}, initial_stats(p_, work_.head(lane_row(half)))};
+            if (!Mma::kRounds && p_.pieces_per_row == 0) {
+                merged_[half] = no_splits(half);
             }
         }
         return seen.across_warp();
-    }
-
-    static DEVICE LoadedQueries load_queries(const AttentionParams& p, const Work& work) {
-        LoadedQueries queries;
-        queries.keys = load_pairs<Keys>(p, work, 0, p.cache.keys.width);
-        if constexpr (kAbsorbed) {
-            const uint32_t offset = padded_to_vec4s(p.cache.keys.width);
-            queries.values = load_pairs<Values>(p, work, offset, p.cache.values.width);
-        }
-        return queries;
-    }
-
-    template <class Tile>
-    static DEVICE QueryPairs<Tile> load_pairs(const AttentionParams& p, const Work& work,
-                                              uint32_t offset, uint32_t width) {
-        constexpr int kOctets = Queries<Tile>::kOctets;
-        QueryPairs<Tile> pairs;
-        const float* starts[2];
-        int32_t cols[2];
-#pragma unroll
-        for (int half = 0; half < Halves; ++half) {
-            starts[half] = work.q(lane_row(half)) + offset + lane_col<Tile>();
-            cols[half] = (work.has_row(lane_row(half)) ? width : 0) - lane_col<Tile>();
-        }
-        const auto load = [&](bool as_pairs) {
-#pragma unroll
-            for (int i = 0; i < Halves * kOctets; ++i) {
-                const int32_t col = Tile::column(i % kOctets, 0);
-                const float* source = starts[i / kOctets] + col;
-                const int32_t left = cols[i / kOctets];
-                float2& pair = pairs.rows[i / kOctets][i % kOctets];
-                if (as_pairs) {
-                    pair = col < left ? *as<float2>(source) : float2{};
-                } else {
-                    pair = {col < left ? source[0] : 0.0f, col + 1 < left ? source[1] : 0.0f};
-                }
-            }
-        };
-        if (p.q_aligned) {
-            load(true);
-        } else {
-            load(false);
-        }
-        return pairs;
-    }
-
-    template <class Tile>
-    DEVICE Queries<Tile> split_queries(const QueryPairs<Tile>& pairs) const {
-        Queries<Tile> queries;
-#pragma unroll
-        for (int half = 0; half < Halves; ++half) {
-            float amax = 0.0f;
-#pragma unroll
-            for (const float2 pair : pairs.rows[half]) {
-                amax = fmaxf(amax, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-            }
-            const HalfScale scale = HalfScale{}.including(lanes_max<4>(amax));
-            queries.factors[half] = Mma::kBf16 ? p_.scale : scale.inverse() * p_.scale;
-#pragma unroll
-            for (int octet = 0; octet < queries.kOctets; ++octet) {
-                const float2 pair = pairs.rows[half][octet];
-                queries.steps[octet / 2].set(octet % 2 * 2 + half, pair.x, pair.y, scale.factor());
-            }
-        }
-        return queries;
-    }
-
-    DEVICE void score(Scores& scores, const Stage& stage) {
-        add_products(scores, key_queries_, stage.keys);
-        if constexpr (kAbsorbed) {
-            add_products(scores, value_queries_, stage.values);
-        }
-        if constexpr (kTeamWarps > 1) {
-            add_across_team(scores);
-        }
-        if (p_.soft_cap > 0.0f) {
-#pragma unroll
-            for (int i = 0; i < 4 * kScoreTiles; ++i) {
-                scores[i / 4][i % 4] = soft_capped(p_, scores[i / 4][i % 4]);
-            }
-        }
-    }
-
-    template <class Tile>
-    DEVICE void add_products(Scores& scores, Queries<Tile>& queries, const Tile& tile) const {
-        Scores major;
-        Scores minor;
-        Products::score(major, minor, queries.steps, tile, member() * queries.kOctets);
-#pragma unroll
-        for (int i = 0; i < 4 * kScoreTiles; ++i) {
-            const float row_factor = queries.factors[i % 4 / 2];
-            const float factor =
-                kScaledTokens ? row_factor * tile.factor(i / 4 * 8, i) : row_factor;
-            float& score = scores[i / 4][i % 4];
-            const float high = major[i / 4][i % 4];
-            score = fmaf(Mma::kRounds ? high : high + minor[i / 4][i % 4], factor, score);
-        }
-    }
-
-    // The barrier of the next tile keeps these writes from overtaking the team's reads.
-    DEVICE void add_across_team(Scores& scores) const {
-        WarpScores* partial = as<WarpScores>(stages_ + p_.stages) + (warp_ - member());
-#pragma unroll
-        for (int i = 0; i < kScoreTiles; ++i) {
-            partial[member()][i][lane_id()] = {scores[i][0], scores[i][1], scores[i][2],
-                                               scores[i][3]};
-        }
-        sync_group<kTeamWarps * kLanes>(warp_ / kTeamWarps);
-        // Every member adds the same pairs, so all get the same sum.
-#pragma unroll
-        for (int i = 0; i < 4 * kScoreTiles; ++i) {
-            const auto other = [&](int distance) {
-                const float4 vec4 = partial[member() ^ distance][i / 4][lane_id()];
-                return place_of(vec4, i % 4);
-            };
-            float& score = scores[i / 4][i % 4];
-            score = __fadd_rn(score, other(1));
-            if constexpr (kTeamWarps == 4) {
-                score += other(2) + other(3);
-            }
-        }
     }
 
     DEVICE void mask(Scores& scores, const Keys& keys, uint32_t first, bool screened) const {
@@ -309,7 +145,7 @@ class AttendSm80 {
     // Turns one row's scores into its part of the A operands. Returns how the row's earlier sums
     // blend with the products of those. A lane keeps its own part of the total.
     DEVICE Blend weigh(const Scores& scores, int half, const Values& values,
-                       typename Mma::A (&operands)[kScoreTiles / 2]) {
+                       A (&operands)[kScoreTiles / 2]) {
         const auto score = [&](int i) { return scores[i / 2][2 * half + i % 2]; };
         SoftmaxStats& stats = stats_[half];
         float largest = stats.largest;
@@ -350,7 +186,7 @@ class AttendSm80 {
 
     DEVICE void mix(const Scores& scores, const Values& values) {
         const bool started[2] = {stats_[0].largest > kNoScore, stats_[1].largest > kNoScore};
-        typename Mma::A weights[kScoreTiles / 2] = {};
+        A weights[kScoreTiles / 2] = {};
         const Blend blends[2] = {weigh(scores, 0, values, weights),
                                  Halves > 1 ? weigh(scores, 1, values, weights) : Blend{}};
         const auto rescales = [&](int half) { return started[half] && blends[half].kept != 1.0f; };
@@ -361,14 +197,14 @@ class AttendSm80 {
             }
         }
         if constexpr (Mma::kRounds) {
-            return Products::mix(sums_, weights, values, 0);
+            return Products::mix(sums_, weights, values, first_octet());
         }
         // The branch skips padding, and keeps ptxas from starting more chains of MMAs than there
         // are registers for.
         constexpr int kChains = Products::kValueOctets;
 #pragma unroll
         for (int first = 0; first < kValueOctets; first += kChains) {
-            const uint32_t octet = member() * kValueOctets + first;
+            const uint32_t octet = first_octet() + first;
             if (octet * 8 >= p_.cache.values.width) {
                 break;
             }
@@ -391,14 +227,14 @@ class AttendSm80 {
         }
 #pragma unroll
         for (int half = 0; half < Halves; ++half) {
-            const SoftmaxStats stats = {stats_[half].largest, lanes_sum<4>(stats_[half].total)};
+            const SoftmaxStats stats = split_stats(half);
             if (runs_[half].split_end > token) {
                 continue;
             }
-            if (p_.pieces_per_row > 0) {
+            if (Mma::kRounds || p_.pieces_per_row > 0) {
                 store_piece(half, stats);
             } else {
-                merge_split(half, stats);
+                merged_[half] = with_split(merged_[half], half, stats);
             }
             runs_[half].next_split();
             stats_[half] = SoftmaxStats::empty();
@@ -409,6 +245,11 @@ class AttendSm80 {
         }
     }
 
+    // For a whole warp.
+    DEVICE SoftmaxStats split_stats(int half) const {
+        return {stats_[half].largest, lanes_sum<4>(stats_[half].total)};
+    }
+
     DEVICE float2 split_sums(int half, int octet) const {
         const auto unscaled = [](float sum) {
             return kWeightFactor == 1 ? sum : __fmul_rn(sum, 1 / kWeightFactor);
@@ -417,24 +258,27 @@ class AttendSm80 {
     }
 
     DEVICE void store_piece(int half, SoftmaxStats stats) const {
-        static_assert(PIECE_COLS == ATTEND_WARP_COLS);
-        const uint64_t row = work_.output_row(lane_row(half));
-        float* target = piece_sums(p_, row, runs_[half].split, lane_col<Values>());
-        const int32_t left = p_.output_width - lane_col<Values>();
+        constexpr int kPieceOctets = kValueOctets < PIECE_COLS / 8 ? kValueOctets : PIECE_COLS / 8;
+        const uint64_t row = work_.output_row(Team::lane_row(half));
 #pragma unroll
-        for (int octet = 0; octet < kValueOctets; ++octet) {
-            const int32_t col = Values::column(octet, 0);
-            if (col < left) {
-                *as<float2>(target + col) = split_sums(half, octet);
+        for (int first = 0; first < kValueOctets; first += kPieceOctets) {
+            const uint32_t first_col = lane_col() + first * 8;
+            float* target = piece_sums(p_, row, runs_[half].split, first_col);
+            const int32_t left = p_.output_width - first_col;
+#pragma unroll
+            for (int octet = 0; octet < kPieceOctets; ++octet) {
+                const int32_t col = Values::column(octet, 0);
+                if (col < left) {
+                    *as<float2>(target + col) = split_sums(half, first + octet);
+                }
             }
         }
-        if (lane_col<Values>() == 0) {
+        if (lane_col() == 0) {
             piece_stats(p_, row, runs_[half].split) = stats;
         }
     }
 
-    DEVICE void merge_split(int half, SoftmaxStats stats) const {
-        Merged merged = merged_[half];
+    DEVICE Merged with_split(Merged merged, int half, SoftmaxStats stats) const {
         const Blend blend = merged.stats.merge(stats);
 #pragma unroll
         for (int i = 0; i < kValueOctets / 2; ++i) {
@@ -442,36 +286,48 @@ class AttendSm80 {
             const float2 back = split_sums(half, 2 * i + 1);
             merged.sums[i] = zip_vec4(merged.sums[i], {front.x, front.y, back.x, back.y}, blend);
         }
-        merged_[half] = merged;
+        return merged;
     }
 
+    // A rounded row is one split, since its bits need not be those of decode.
     DEVICE void store_rows() const {
+#pragma unroll(Mma::kRounds ? Halves : 1)
+        for (int half = 0; half < Halves; ++half) {
+            if constexpr (Mma::kRounds) {
+                store_row(half, with_split(no_splits(half), half, split_stats(half)));
+            } else {
+                store_row(half, merged_[half]);
+            }
+        }
+    }
+
+    DEVICE void store_row(int half, const Merged merged) const {
+        const float factor = normalizer(merged.stats);
         const uint32_t width = p_.output_width;
-#pragma unroll 1
-        for (int half = 0; half < Halves && work_.has_row(lane_row(half)); ++half) {
-            const Merged merged = merged_[half];
-            const float factor = normalizer(merged.stats);
-            float* target =
-                p_.output + work_.output_row(lane_row(half)) * width + lane_col<Values>();
-            const int32_t left = width - lane_col<Values>();
+        float* target = p_.output + work_.output_row(Team::lane_row(half)) * width + lane_col();
+        const int32_t left = (work_.has_row(Team::lane_row(half)) ? width : 0) - lane_col();
 #pragma unroll
-            for (int i = 0; i < 2 * kValueOctets; ++i) {
-                const int32_t col = Values::column(i / 2, i % 2);
-                if (col < left) {
-                    target[col] = place_of(merged.sums[i / 4], i % 4) * factor;
-                }
+        for (int octet = 0; octet < kValueOctets; ++octet) {
+            const int32_t col = Values::column(octet, 0);
+            const float2 pair = {place_of(merged.sums[octet / 2], octet % 2 * 2) * factor,
+                                 place_of(merged.sums[octet / 2], octet % 2 * 2 + 1) * factor};
+            // The absorbed form writes whole vec4s to scratch.
+            if (Team::kAbsorbed && col < left) {
+                *as<float2>(target + col) = pair;
+            }
+            if (!Team::kAbsorbed && col < left) {
+                target[col] = pair.x;
+            }
+            if (!Team::kAbsorbed && col + 1 < left) {
+                target[col + 1] = pair.y;
             }
         }
     }
 
     const AttentionParams& p_;
     const Work& work_;
-    Stage* stages_;
     Merged* merged_;
     const uint32_t warp_ = warp_id();
-    Queries<Keys> key_queries_;
-    // Only in absorbed attention.
-    Queries<Values> value_queries_;
     // The state of the current split, for the lane's upper and lower row.
     Run runs_[2];
     SoftmaxStats stats_[2] = {SoftmaxStats::empty(), SoftmaxStats::empty()};

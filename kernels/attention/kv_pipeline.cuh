@@ -25,10 +25,17 @@ class KvPipeline {
     static constexpr int kTokens =
         kTokenBytes > LONG_TILE_TOKEN_BYTES ? SHORT_TILE_TOKENS : SPLIT_STEP_TOKENS;
     static_assert(kTokens <= kLanes);
-    // A specialized block takes `wgmma` where a warp holds whole heads.
-    static constexpr bool kOnWgmma = Part != Role::kAny && ValueWidth <= ATTEND_WARP_COLS;
-    using Keys = KvTile<Element, KeyWidth, kTokens, kOnWgmma>;
-    using Values = KvTile<Element, ValueWidth, kTokens, kOnWgmma>;
+    // A specialized block takes `wgmma` where a warp holds whole heads, and for the absorbed form,
+    // which alone has tiles of different widths.
+    static constexpr bool kLatentOnWgmma =
+        Part != Role::kAny && KeyWidth != ValueWidth && !Operands<Element>::kBf16;
+    static constexpr bool kOnWgmma =
+        kLatentOnWgmma || (Part != Role::kAny && ValueWidth <= ATTEND_WARP_COLS);
+    static constexpr TileForm kForm = kLatentOnWgmma ? TileForm::kLatent
+                                      : kOnWgmma     ? TileForm::kSwizzled
+                                                     : TileForm::kPadded;
+    using Keys = KvTile<Element, KeyWidth, kTokens, kForm>;
+    using Values = KvTile<Element, ValueWidth, kTokens, kForm>;
 
     // A value that is not finite becomes zeros, and its key gets a factor of NaN. An MMA would
     // spread it to rows that give it a weight of zero. This way it reaches only the queries that
@@ -38,8 +45,8 @@ class KvPipeline {
         Values values;
     };
     static_assert(sizeof(Stage) ==
-                  kTokens * (kTokenBytes +
-                             (kOnWgmma ? WGMMA_TOKEN_PADDING_BYTES : STAGE_TOKEN_PADDING_BYTES)));
+                  kTokens * kTokenBytes +
+                      (kOnWgmma ? WGMMA_STAGE_PADDING_BYTES : kTokens * STAGE_TOKEN_PADDING_BYTES));
 
     static DEVICE Stage* stages_in(uint4* shared) {
         return kOnWgmma ? as<Stage>(first_atom(shared)) : as<Stage>(shared);
@@ -119,7 +126,10 @@ class KvPipeline {
     // The tokens that a warp handles in one turn.
     static constexpr int kWarpTokens = kLanes / Keys::kTokenLanes;
 
-    DEVICE bool is_staggered() const { return Part != Role::kAny && p_.stages == MAX_STAGES; }
+    DEVICE bool is_staggered() const {
+        return Part != Role::kAny && !kLatentOnWgmma && p_.stages == MAX_STAGES;
+    }
+
     DEVICE uint32_t tiles_in_flight() const { return p_.stages - (is_staggered() ? 2 : 1); }
     DEVICE uint32_t following(uint32_t stage) const {
         return stage + 1 == p_.stages ? 0 : stage + 1;

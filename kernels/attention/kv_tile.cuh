@@ -4,9 +4,6 @@
 // a token before the MMAs is done by those same lanes, in place, so it needs no barrier. f32 is
 // split into a high and a low plane of f16. Each token has its own scale, so an outlier costs no
 // other token any bits.
-//
-// For `ldmatrix` a token is one padded row. For `wgmma` the tile is `Swizzled`: panels of 64
-// columns, in which each token has a line of 128 bytes.
 #pragma once
 
 #include "arch/cp_async.cuh"
@@ -25,23 +22,36 @@ DEVICE float max_or_nan(float a, float b) {
     return larger;
 }
 
-template <class Element, int Width, int Tokens, bool Swizzled>
-class alignas(Swizzled ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
+enum class TileForm {
+    // For `ldmatrix`: a token is one padded row.
+    kPadded,
+    // For `wgmma`: panels of 64 columns, in which each token has a line of 128 bytes, plane after
+    // plane.
+    kSwizzled,
+    // The same for the absorbed form, whose four producers take 16 tokens in one turn.
+    kLatent,
+};
+
+template <class Element, int Width, int Tokens, TileForm Form>
+class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
+    static constexpr bool kSwizzled = Form != TileForm::kPadded;
     using Bits = typename Element::Bits;
     using B = typename Operands<Element>::B;
     static constexpr int kPlanes = Operands<Element>::kPlanes;
 
   public:
     static constexpr int kOctets = Width / 8;
-    static constexpr int kTokenLanes = ATTEND_THREADS / Tokens;
+    static constexpr int kTokenLanes =
+        Form == TileForm::kLatent ? kPanelOctets : ATTEND_THREADS / Tokens;
 
-    // An octet of f32 is two vec4s that lie 16 columns apart, so that each copy takes whole
-    // sectors.
+    // An octet of f32 is a vec4 from each half of its run, so that each copy takes whole sectors,
+    // or lines. The order of columns reaches the bits, so only the absorbed form has longer runs.
     static DEVICE uint32_t column(uint32_t octet, uint32_t index) {
         if constexpr (kPlanes == 1) {
             return octet * 8 + index;
         }
-        return octet / kRunOctets * 32 + index / 4 * 16 + octet % kRunOctets * 4 + index % 4;
+        constexpr uint32_t kRun = Form == TileForm::kLatent ? kPanelOctets : kRunOctets;
+        return (octet / kRun * 2 + index / 4) * kRun * 4 + octet % kRun * 4 + index % 4;
     }
 
     // Starts the copy of a head of `width` elements. The other columns become zeros. `Aligned`
@@ -60,10 +70,10 @@ class alignas(Swizzled ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
     DEVICE float split(uint32_t token) {
         float4 vec4s[kLaneOctets][2];
         float amax = 0.0f;
-        each_octet([&](int i, uint32_t octet) {
+        each_octet([&](int i) {
 #pragma unroll
             for (int plane = 0; plane < 2; ++plane) {
-                const float4 vec4 = *as<float4>(&piece(token, plane, octet));
+                const float4 vec4 = *as<float4>(&piece(token, plane, i));
                 amax = max_or_nan(amax, max_or_nan(max_or_nan(fabsf(vec4.x), fabsf(vec4.y)),
                                                    max_or_nan(fabsf(vec4.z), fabsf(vec4.w))));
                 vec4s[i][plane] = vec4;
@@ -74,14 +84,19 @@ class alignas(Swizzled ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
             amax = max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, offset));
         }
         const float factor = HalfScale{}.including(amax).factor();
-        each_octet([&](int i, uint32_t octet) {
-            const float4 front = vec4s[i][0];
-            const float4 back = vec4s[i][1];
+        // More are read again, since a producer has no registers to hold them.
+        constexpr bool kHeld = kLaneOctets <= 4;
+        if constexpr (!kHeld) {
+            __syncwarp();
+        }
+        each_octet([&](int i) {
+            const float4 front = kHeld ? vec4s[i][0] : *as<float4>(&piece(token, 0, i));
+            const float4 back = kHeld ? vec4s[i][1] : *as<float4>(&piece(token, 1, i));
             const SplitVec4 halves =
                 SplitVec4::of({front.x, front.y, factor}, {front.z, front.w, factor},
                               {back.x, back.y, factor}, {back.z, back.w, factor});
-            piece(token, 0, octet) = halves.high;
-            piece(token, 1, octet) = halves.low;
+            piece(token, 0, i) = halves.high;
+            piece(token, 1, i) = halves.low;
         });
         return amax;
     }
@@ -95,22 +110,22 @@ class alignas(Swizzled ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
             return (pair & kExponents) + (kSigns - kExponents);
         };
         uint32_t carries = 0;
-        each_octet([&](int, uint32_t octet) {
-            const uint4 pairs = piece(token, 0, octet);
+        each_octet([&](int i) {
+            const uint4 pairs = piece(token, 0, i);
             carries |= carry(pairs.x) | carry(pairs.y) | carry(pairs.z) | carry(pairs.w);
         });
         return lanes_max<kTokenLanes>(carries & kSigns ? 1.0f : 0.0f) == 0.0f;
     }
 
     DEVICE void clear(uint32_t token) {
-        each_octet([&](int, uint32_t octet) {
-            piece(token, 0, octet) = {};
-            piece(token, kPlanes - 1, octet) = {};
+        each_octet([&](int i) {
+            piece(token, 0, i) = {};
+            piece(token, kPlanes - 1, i) = {};
         });
     }
 
     DEVICE void set_factor(uint32_t token, float factor) {
-        if (threadIdx.x % kTokenLanes == 0) {
+        if (token_lane() == 0) {
             factors_[token] = factor;
         }
     }
@@ -140,11 +155,14 @@ class alignas(Swizzled ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
     }
 
     // For `wgmma`: a plane from a token and an octet on.
-    DEVICE SharedOperand operand(int plane, int token, int octet) const {
-        const int index = plane * kOctets + octet;
-        return SharedOperand(rows_, WGMMA_ATOM_BYTES, Tokens * sizeof(Row)) +
-               (index / kPanelOctets * Tokens + token) * sizeof(Row) +
-               index % kPanelOctets * kPieceBytes;
+    DEVICE SharedOperand operand(int plane, int token, uint32_t octet) const {
+        return SharedOperand(rows_, WGMMA_ATOM_BYTES, kPanelBytes) +
+               (plane * Tokens + token) * sizeof(Row) + octet_offset(octet);
+    }
+
+    // From an operand to the one that starts so many octets later.
+    static DEVICE uint32_t octet_offset(uint32_t octet) {
+        return octet / kPanelOctets * kPanelBytes + octet % kPanelOctets * kPieceBytes;
     }
 
     // Of the lane's token in place `index` of an MMA's result for 8 tokens from `token` on.
@@ -155,57 +173,70 @@ class alignas(Swizzled ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile {
 
   private:
     static constexpr int kLaneOctets = ceil_div(kOctets, kTokenLanes);
+    static constexpr uint32_t kPanelBytes = kPlanes * Tokens * kPanelOctets * kPieceBytes;
 
-    template <class Body>
+    static DEVICE uint32_t token_lane() { return threadIdx.x % kTokenLanes; }
+
+    // A lane has every `kTokenLanes`th octet. `body` gets their count so far.
+    template <int Unrolled = kLaneOctets, class Body>
     static DEVICE void each_octet(Body body) {
-#pragma unroll
+#pragma unroll Unrolled
         for (int i = 0; i < kLaneOctets; ++i) {
-            const uint32_t octet = i * kTokenLanes + threadIdx.x % kTokenLanes;
-            if (kOctets >= kTokenLanes || octet < kOctets) {
-                body(i, octet);
+            if (kOctets >= kTokenLanes || token_lane() < kOctets) {
+                body(i);
             }
         }
     }
 
-    DEVICE uint4& piece(uint32_t token, int plane, uint32_t octet) {
-        const uint32_t index = plane * kOctets + octet;
-        if constexpr (Swizzled) {
-            return rows_[index / kPanelOctets * Tokens + token][(index ^ token) % kPanelOctets];
+    // Of the lane's `i`th octet. Both are the first one's plus a constant.
+    static DEVICE uint32_t lane_column(int i, int index) {
+        return column(token_lane(), 0) + column(i * kTokenLanes, index);
+    }
+
+    DEVICE uint4& piece(uint32_t token, int plane, int i) {
+        if constexpr (kSwizzled) {
+            const auto line = [](uint32_t octet) {
+                return octet / kPanelOctets * kPlanes * Tokens;
+            };
+            uint4* first =
+                &rows_[line(token_lane()) + token][(token_lane() ^ token) % kPanelOctets];
+            return first[(line(i * kTokenLanes) + plane * Tokens) * kPanelOctets];
         }
-        return rows_[token][index];
+        return (rows_[token] + token_lane())[plane * kOctets + i * kTokenLanes];
     }
 
     DEVICE void load_aligned(uint32_t token, const uint8_t* head, uint32_t width) {
-        each_octet([&](int, uint32_t octet) {
+        const Bits* own = as<Bits>(head) + lane_column(0, 0);
+        const int32_t left = width - lane_column(0, 0);
+        each_octet([&](int i) {
 #pragma unroll
             for (int plane = 0; plane < kPlanes; ++plane) {
-                const uint32_t col = column(octet, 4 * plane);
-                copy_piece_or_zeros(col < width, &piece(token, plane, octet), as<Bits>(head) + col);
+                const int32_t col = column(i * kTokenLanes, 4 * plane);
+                copy_piece_or_zeros(col < left, &piece(token, plane, i), own + col);
             }
         });
     }
 
     DEVICE void load_unaligned(uint32_t token, const uint8_t* head, uint32_t width) {
-#pragma unroll 1
-        for (uint32_t octet = threadIdx.x % kTokenLanes; octet < kOctets; octet += kTokenLanes) {
+        each_octet<1>([&](int i) {
             if constexpr (kPlanes == 1) {
-                const uint2 front = gather_vec4<Element>(head, column(octet, 0), width);
-                const uint2 back = gather_vec4<Element>(head, column(octet, 4), width);
-                piece(token, 0, octet) = {front.x, front.y, back.x, back.y};
+                const uint2 front = gather_vec4<Element>(head, lane_column(i, 0), width);
+                const uint2 back = gather_vec4<Element>(head, lane_column(i, 4), width);
+                piece(token, 0, i) = {front.x, front.y, back.x, back.y};
             } else {
 #pragma unroll
-                for (int i = 0; i < 8; ++i) {
-                    const uint32_t col = column(octet, i);
-                    float* target = as<float>(&piece(token, i / 4, octet)) + i % 4;
+                for (int index = 0; index < 8; ++index) {
+                    const uint32_t col = lane_column(i, index);
+                    float* target = as<float>(&piece(token, index / 4, i)) + index % 4;
                     copy_word_or_zero(col < width, target, as<Bits>(head) + col);
                 }
             }
-        }
+        });
     }
 
     // Without the swizzle, a spare piece puts neighbouring tokens in different banks.
-    using Row = uint4[Swizzled ? kPanelOctets : kPlanes * kOctets + 1];
+    using Row = uint4[kSwizzled ? kPanelOctets : kPlanes * kOctets + 1];
 
-    Row rows_[Swizzled ? kPlanes * kOctets / kPanelOctets * Tokens : Tokens];
+    Row rows_[kSwizzled ? kPlanes * kOctets / kPanelOctets * Tokens : Tokens];
     float factors_[Tokens];
 };

@@ -75,6 +75,7 @@ struct WarpgroupProducts {
     template <int Octets, int Steps, class Tile>
     static DEVICE void mix(float (&sums)[Octets][4], A (&weights)[Steps], const Tile& values,
                            uint32_t octet) {
+        constexpr int kWidth = Octets < kWidestOctets ? Octets : kWidestOctets;
 #pragma unroll
         for (A& step : weights) {
             pin(step.parts);
@@ -84,16 +85,22 @@ struct WarpgroupProducts {
         }
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < Steps; ++step) {
-            const auto b = [&](int plane) { return values.operand(plane, 16 * step, octet); };
-            add_minor<8 * Octets, Lines::kAlongN>(*sums, weights[step], b, step > 0);
-            add<8 * Octets, Lines::kAlongN>(*sums, weights[step].parts[0], b(0), true);
+        for (int i = 0; i < Steps * Octets / kWidth; ++i) {
+            const int step = i % Steps;
+            const int first = i / Steps * kWidth;
+            const auto b = [&](int plane) {
+                return values.operand(plane, 16 * step, octet) + Tile::octet_offset(first);
+            };
+            add_minor<8 * kWidth, Lines::kAlongN>(sums[first], weights[step], b, step > 0);
+            add<8 * kWidth, Lines::kAlongN>(sums[first], weights[step].parts[0], b(0), true);
         }
         wgmma_finish();
         pin(sums);
     }
 
   private:
+    static constexpr int kWidestOctets = 16;
+
     template <int N, Lines B>
     static DEVICE void add(float* sums, uint32_t (&a)[4], SharedOperand b, bool accumulate) {
         wgmma_halves<N, B, Mma::kBf16>(sums, a, b, accumulate);

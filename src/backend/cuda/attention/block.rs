@@ -60,8 +60,6 @@ pub(super) struct Block {
     /// The rows that each query takes.
     pub query_rows: usize,
     pub on_tensor_cores: bool,
-    /// Whether queries and softmax weights are rounded to f16.
-    pub rounds: bool,
     /// 0 if the cache goes straight to registers.
     pub stages: usize,
     /// Blocks that divide the columns of a value.
@@ -76,8 +74,10 @@ impl Block {
             && (!shape.absorbed || shape.key_width <= MMA_MAX_ROPE as usize);
         if !(capabilities.tiled_mma && fits) {
             Self::simt(shape, rows)
+        } else if shape.absorbed && hopper && shape.element != CacheType::Bf16 {
+            Self::latent_on_wgmma(shape, rows, merges)
         } else if shape.absorbed && shape.element == CacheType::F32 {
-            Self::sliced(shape, rows, hopper && merges)
+            Self::sliced(shape, rows)
         } else {
             Self::tiled(shape, rows, merges, hopper)
         }
@@ -102,17 +102,15 @@ impl Block {
             rows: warps * SIMT_WARP_ROWS as usize,
             query_rows: shape.group,
             on_tensor_cores: false,
-            rounds: false,
             stages: 0,
             value_blocks: shape.value_width.div_ceil(MAX_HEAD_WIDTH as usize),
         }
     }
 
-    fn sliced(shape: &Shape, rows: usize, shared_sums: bool) -> Self {
+    fn sliced(shape: &Shape, rows: usize) -> Self {
         const NARROW_ROWS: usize = TILE_ROWS as usize;
         let (kernel, rows) = match rows.min(shape.group) {
             ..=NARROW_ROWS => (ATTEND_SLICED_16, NARROW_ROWS),
-            _ if shared_sums => (ATTEND_SM90_SLICED_32, 2 * NARROW_ROWS),
             _ => (ATTEND_SLICED_32, 2 * NARROW_ROWS),
         };
         Self {
@@ -123,8 +121,38 @@ impl Block {
             rows,
             query_rows: shape.group.next_multiple_of(rows),
             on_tensor_cores: true,
-            rounds: false,
             stages: 0,
+            value_blocks: 1,
+        }
+    }
+
+    /// For any number of rows, since no other kernel has its bits.
+    fn latent_on_wgmma(shape: &Shape, rows: usize, merges: bool) -> Self {
+        let rounds = shape.may_round && shape.element == CacheType::F16;
+        let (kernel, team_rows) = match shape.element {
+            _ if rounds => (ATTEND_SM90_ROUNDING_ABSORBED, TILE_ROWS as usize),
+            CacheType::F16 => (ATTEND_SM90_F16_ABSORBED, FEW_ROWS),
+            _ => (ATTEND_SM90_F32_ABSORBED, FEW_ROWS),
+        };
+        let token_bytes = (MMA_MAX_ROPE + MAX_HEAD_WIDTH) as usize * shape.element.bytes();
+        let tokens = tile_tokens(token_bytes);
+        let stage_bytes = tokens * token_bytes + WGMMA_STAGE_PADDING_BYTES as usize;
+        let score_bytes = MMA_SM_WARPS * team_rows * tokens * size_of::<f32>();
+        let kept_bytes =
+            if rounds { LATENT_QUERY_BYTES } else { u32::from(merges) * LATENT_SUMS_BYTES };
+        let other_bytes = score_bytes + (kept_bytes + WGMMA_ATOM_BYTES) as usize;
+        let fitting = (SPECIALIZED_SHARED_BYTES as usize - other_bytes) / stage_bytes;
+        let stages = fitting.min(MAX_STAGES as usize);
+        let teams = rows.div_ceil(team_rows).min(MMA_SM_WARPS / LATENT_TEAM_WARPS as usize);
+        Self {
+            kernel,
+            warps: (SPECIALIZED_THREADS / WARP_THREADS) as usize,
+            shared_bytes: stages * stage_bytes + other_bytes,
+            resident: 1,
+            rows: teams * team_rows,
+            query_rows: shape.group,
+            on_tensor_cores: true,
+            stages,
             value_blocks: 1,
         }
     }
@@ -153,14 +181,14 @@ impl Block {
         };
 
         let token_bytes = (key_cols + value_cols) * shape.element.bytes();
-        let long = token_bytes <= LONG_TILE_TOKEN_BYTES as usize;
-        let tokens = if long { SPLIT_STEP_TOKENS } else { SHORT_TILE_TOKENS } as usize;
+        let tokens = tile_tokens(token_bytes);
         let on_wgmma = specialized && team_warps == 1;
+        let rounds = on_wgmma && shape.may_round && shape.element == CacheType::F16;
         let (padding, alignment) = match on_wgmma {
-            true => (WGMMA_TOKEN_PADDING_BYTES, WGMMA_ATOM_BYTES),
-            false => (STAGE_TOKEN_PADDING_BYTES, 0),
+            true => (WGMMA_STAGE_PADDING_BYTES as usize, WGMMA_ATOM_BYTES),
+            false => (tokens * STAGE_TOKEN_PADDING_BYTES as usize, 0),
         };
-        let stage_bytes = tokens * (token_bytes + padding as usize);
+        let stage_bytes = tokens * token_bytes + padding;
         let warp_score_bytes = TILE_ROWS as usize * tokens * size_of::<f32>();
         let score_warps = if specialized { MMA_SM_WARPS } else { row_warps };
         let score_bytes = if team_warps > 1 { score_warps * warp_score_bytes } else { 0 };
@@ -171,11 +199,9 @@ impl Block {
         let stages = wanted.min(fitting(most_bytes as usize));
 
         let shared_bytes = stages * stage_bytes + other_bytes;
-        let rounds = on_wgmma && shape.may_round && shape.element == CacheType::F16;
         let few = rows <= FEW_ROWS && team_warps == 1;
         Self {
             kernel: tiled_kernel(shape, cols, few, specialized, rounds),
-            rounds,
             warps,
             shared_bytes,
             resident: (SM_SHARED_BYTES / shared_bytes).min(MMA_SM_WARPS / warps).max(1),
@@ -186,6 +212,11 @@ impl Block {
             value_blocks: 1,
         }
     }
+}
+
+fn tile_tokens(token_bytes: usize) -> usize {
+    let long = token_bytes <= LONG_TILE_TOKEN_BYTES as usize;
+    (if long { SPLIT_STEP_TOKENS } else { SHORT_TILE_TOKENS }) as usize
 }
 
 fn tiled_kernel(
@@ -201,8 +232,7 @@ fn tiled_kernel(
         (false, element, false) => SM80_KERNELS[element as usize][form],
         _ if rounds => ROUNDING_KERNELS[form],
         (false, element, true) => SM90_KERNELS[element as usize][form],
-        (true, CacheType::F16, false) => ATTEND_SM80_F16_ABSORBED,
-        (true, CacheType::F16, true) => ATTEND_SM90_F16_ABSORBED,
+        (true, CacheType::F16, _) => ATTEND_SM80_F16_ABSORBED,
         (true, _, false) => ATTEND_SM80_BF16_ABSORBED,
         (true, _, true) => ATTEND_SM90_BF16_ABSORBED,
     }

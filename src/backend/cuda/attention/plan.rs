@@ -14,8 +14,6 @@ use crate::settings::MOST_EXACT_ROWS;
 const STEP_TOKENS: usize = SPLIT_STEP_TOKENS as usize;
 /// The steps in a split. Fewer would make a prompt spend its time on merging.
 const USUAL_SPLIT_STEPS: usize = 4;
-/// The same for a prompt whose bits need not be those of decode.
-const ROUNDED_SPLIT_STEPS: usize = 256;
 /// A short context still gets this many splits, since decode waits for the longest one.
 const SHORT_SPLITS: usize = 16;
 /// The splits of all key heads of one query, if it sees enough tokens. They fill a large GPU.
@@ -107,9 +105,7 @@ impl SplitRule {
             // A split is the work of a single warp, which merges in its registers.
             (false, _, false) => Self { usual_steps: 1, max_splits: HEAD_SPLITS.end, ..usual },
             // Tiles are slow to start, so short splits gain a step little and cost a prompt much.
-            (true, CacheType::F32, _) => Self { short_splits: 1, ..usual },
-            // Steps are long, and merging is a small part of them.
-            (_, _, true) => Self { usual_steps: USUAL_SPLIT_STEPS / 2, ..usual },
+            (true, CacheType::F32, false) => Self { short_splits: 1, ..usual },
             _ => usual,
         }
     }
@@ -201,9 +197,6 @@ impl Plan {
             plan.pieces_per_row = if many { splits.min(STREAMED_PIECES) } else { splits };
         } else {
             plan.block = Block::new(&shape, rows, true, capabilities);
-            if plan.block.rounds {
-                plan.rule = SplitRule { usual_steps: ROUNDED_SPLIT_STEPS, short_splits: 1, ..rule };
-            }
         }
         let floats = capabilities.scratch.kernels / size_of::<f32>();
         let fitting = floats.checked_div(plan.offsets().end).unwrap_or(shape.queries).max(1);

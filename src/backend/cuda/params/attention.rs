@@ -56,8 +56,13 @@ pub const SHORT_TILE_TOKENS: u32 = 16;
 pub const LONG_TILE_TOKEN_BYTES: u32 = 1152;
 /// What a token takes in a stage beyond its key and value.
 pub const STAGE_TOKEN_PADDING_BYTES: u32 = 40;
-/// The same where its tiles are operands of `wgmma`, which start on multiples of `WGMMA_ATOM_BYTES`.
-pub const WGMMA_TOKEN_PADDING_BYTES: u32 = 64;
+/// The same for all its tokens, where its two tiles are operands of `wgmma` and so start on atoms.
+pub const WGMMA_STAGE_PADDING_BYTES: u32 = 2048;
+/// In absorbed attention on `wgmma`: the warps that divide a row's columns, a block's sums of earlier
+/// splits, and its queries if they are rounded.
+pub const LATENT_TEAM_WARPS: u32 = 2;
+pub const LATENT_SUMS_BYTES: u32 = 68 * 1024;
+pub const LATENT_QUERY_BYTES: u32 = 64 * (MMA_MAX_ROPE + MAX_HEAD_WIDTH) * 2;
 pub const MAX_STAGES: u32 = 4;
 pub const SIMT_THREADS: u32 = 128;
 pub const SIMT_WARP_ROWS: u32 = 4;
