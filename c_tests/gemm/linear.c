@@ -228,6 +228,15 @@ SECTION(outliers_and_extreme_rows) {
     }
 }
 
+/* The warps that hold the zeros expect outliers, and there are none. */
+SECTION(a_stretch_of_zeros) {
+    enum { S = 5, I = 4096, FIRST = 1000, ZEROS = 1500 };
+    SCOPED(free_linear) Linear layer = random_linear((FormatId[]){Q4_K}, I, (int[]){40}, 1, NORM);
+    AUTO_FREE float *x = random_floats(S * I);
+    memset(x + FIRST, 0, ZEROS * sizeof *x);
+    check_linear(&layer, x, S);
+}
+
 SECTION(a_norm_at_the_ends_of_the_range_of_floats) {
     static const FormatId CHOICES[] = {Q4_0, F32, F16};
     static const double SIZES[] = {0x1p127, 0x1p40, 0x1p-40, 0x1p-110, 0x1p-135};

@@ -6,8 +6,8 @@
 // it.
 //
 // A kernel that calls `pdl_trigger` after its own wait lets the next one also read what earlier
-// kernels wrote. The merge of attention reads lengths so, and the later launches of the fused
-// experts read ids.
+// kernels wrote. The merge of attention reads lengths so, the later launches of the fused
+// experts read ids, and the siblings of a fused GEMV read its input.
 #pragma once
 
 #include "common/entry.cuh"

@@ -8,6 +8,9 @@
 // A small matrix takes as long as one warp's chain of instructions after `pdl_wait`. So all warps
 // share the rounding, which goes ahead as if the row had no outliers and is repeated if it has, and
 // the epilogue's loads come before the main loop.
+//
+// Matrices of different formats take a launch each. The first has waited for the input when it lets
+// the next start, so its siblings run beside it, and wait only before they store.
 #pragma once
 
 #include "gemm/fused_share.cuh"
@@ -65,7 +68,7 @@ struct FusedOperands {
     const Outlier* outliers;
 };
 
-// Its user calls `request_weights` as early as it can, `round_row` after `pdl_wait`, and
+// Its user calls `request_weights` as early as it can, `round_row` after `await_input`, and
 // `multiply`.
 template <class Format, class MainLoop>
 class FusedGemv {
@@ -78,9 +81,19 @@ class FusedGemv {
           loop_(share),
           row_({input, nullptr, norm, p_.rounding.eps, p_.cols, true}, p_.warp_lines) {
         Format::load_tables(p_.tables);
+        Output::prepare();
     }
 
     DEVICE void request_weights(Sides<const uint8_t*> weights) { loop_.start(weights); }
+
+    DEVICE void await_input() const {
+        if (p_.follows_sibling) {
+            // Drops what L1 may hold from before the input was written.
+            __threadfence();
+        } else {
+            pdl_wait();
+        }
+    }
 
     // `between` runs while the row loads. The blocks that read one row all write its list of
     // outliers, and write the same.
@@ -93,8 +106,15 @@ class FusedGemv {
             pdl_trigger();
         })};
         const uint32_t own_near = count_near_vec4s(scale.amax, row_);
-        write_planes(scale);
-        if (scale.settle(p_.rounding, block.sum(own_near), row_, block, outliers)) {
+        // A warp with hardly a value near the largest expects outliers, and saves itself the work.
+        const bool defers =
+            row_.has_lines() && __popc(__ballot_sync(kAllLanes, own_near > 0)) <= kFewLanes;
+        if (!defers) {
+            write_planes(scale);
+        }
+        const uint32_t counts = block.sum(own_near + (defers ? kDeferred : 0));
+        if (scale.settle(p_.rounding, counts % kDeferred, row_, block, outliers) ||
+            counts >= kDeferred) {
             write_planes(scale);
             __syncthreads();
         }
@@ -104,6 +124,12 @@ class FusedGemv {
     DEVICE void multiply(RowScale scale, const FusedOperands& operands) {
         const Output output(share_, operands, scale, row_);
         loop_.run();
+        if (__builtin_expect(scale.outliers > 0, false)) {
+            Output::sum_outliers(share_, operands);
+        }
+        if (p_.follows_sibling) {
+            pdl_wait();
+        }
         __syncthreads();
         output.finish(share_, operands);
     }
@@ -111,30 +137,51 @@ class FusedGemv {
   private:
     using Row = RowShare<FUSED_GEMV_WARP_LINES, true>;
 
+    static constexpr int kFewLanes = 4;
+    // More than a row has vec4s.
+    static constexpr uint32_t kDeferred = 1 << 16;
+
     // What a thread adds to the sums of its output. Neighbours take a gate and its up. The last
     // warps come first, since a small matrix leaves them idle.
     class Output {
       public:
+        // Before any barrier.
+        static DEVICE void prepare() {
+            if (threadIdx.x == 0) {
+                parked().summed = 0;
+            }
+        }
+
         DEVICE Output(const FusedShare& share, const FusedOperands& operands, RowScale scale,
                       const Row& row) {
             if (!warp_has_outputs(share)) {
                 return;
             }
-            const Place at(share);
+            const Place at(share, rank());
             const Matrix matrix = share.matrix(at.side, operands.weights[at.side]);
             const float* scales = as<float>(matrix.records(at.row / TILE_ROWS));
             scale_ = kGrouped<Format> ? 1.0f : __ldg(scales + at.row % TILE_ROWS);
             bias_ = bias_of(operands.biases[at.side], at.row);
             residual_ = residual_of(share.p.accumulates, operands.output + at.row);
-            gate_ = operands.gates != nullptr ? operands.gates[at.row] : 0.0f;
             const float amax = scale.stored_amax(row.norm_factor());
             if (rank() == 0) {
                 parked().amax = amax;
             }
-            if (__builtin_expect(scale.outliers > 0, false)) {
+        }
+
+        // The warps that finish first do this while the others still multiply.
+        static DEVICE void sum_outliers(const FusedShare& share, const FusedOperands& operands) {
+            for (;;) {
+                const uint32_t first =
+                    uniform(lane_id() == 0 ? atomicAdd(&parked().summed, kLanes) : 0);
+                if (first >= outputs(share)) {
+                    return;
+                }
+                const Place at(share, first + lane_id());
+                const Matrix matrix = share.matrix(at.side, operands.weights[at.side]);
                 float sum[1][1] = {};
                 OutlierSummer<Format, 1, 1>().add(matrix, operands.outliers, {at.row}, sum);
-                parked().outliers[threadIdx.x] = sum[0][0];
+                parked().outliers[first + lane_id()] = sum[0][0];
             }
         }
 
@@ -143,7 +190,8 @@ class FusedGemv {
                 return;
             }
             const FusedGemvParams& p = share.p;
-            const Place at(share);
+            const Place at(share, rank());
+            const float gate = operands.gates != nullptr ? operands.gates[at.row] : 0.0f;
             const uint32_t tile = at.row / TILE_ROWS - share.first_tile;
             const uint32_t first_unit = ((tile << p.gated) + at.side) * p.segments;
             Total<kGrouped<Format>> total;
@@ -157,12 +205,12 @@ class FusedGemv {
             float value =
                 result<Format::kOperandFactor>(p.unit, total.in_top_limbs(), scale_, amax);
             if (has_outliers(amax)) {
-                value = __fadd_rn(value, parked().outliers[threadIdx.x]);
+                value = __fadd_rn(value, parked().outliers[rank()]);
             }
             value = __fadd_rn(value, bias_);
             if (p.gated || p.gates != nullptr) {
                 const float neighbour = __shfl_xor_sync(kAllLanes, value, 1);
-                value = gated(p.gate, p.gated ? value : gate_, p.gated ? neighbour : value);
+                value = gated(p.gate, p.gated ? value : gate, p.gated ? neighbour : value);
             }
             if (at.present && at.side == 0) {
                 operands.output[at.row] = __fadd_rn(value, residual_);
@@ -173,6 +221,8 @@ class FusedGemv {
         // What the main loop has no registers for.
         struct Parked {
             float amax;
+            // The outputs whose outliers a warp has taken on.
+            uint32_t summed;
             float outliers[FUSED_GEMV_THREADS];
         };
 
@@ -183,8 +233,12 @@ class FusedGemv {
 
         static DEVICE uint32_t rank() { return threadIdx.x ^ (FUSED_GEMV_THREADS - kLanes); }
 
+        static DEVICE uint32_t outputs(const FusedShare& share) {
+            return share.tiles * TILE_ROWS << share.p.gated;
+        }
+
         static DEVICE bool warp_has_outputs(const FusedShare& share) {
-            return rank() - lane_id() < share.tiles * TILE_ROWS << share.p.gated;
+            return rank() - lane_id() < outputs(share);
         }
 
         // A thread without an output repeats the block's last.
@@ -193,10 +247,10 @@ class FusedGemv {
             uint32_t row;
             bool present;
 
-            DEVICE explicit Place(const FusedShare& share) : side(rank() & share.p.gated) {
+            DEVICE Place(const FusedShare& share, uint32_t index) : side(index & share.p.gated) {
                 const uint32_t end =
                     min((share.first_tile + share.tiles) * TILE_ROWS, share.matrices->layout.rows);
-                row = share.first_tile * TILE_ROWS + (rank() >> share.p.gated);
+                row = share.first_tile * TILE_ROWS + (index >> share.p.gated);
                 present = row < end;
                 row = min(row, end - 1);
             }
@@ -205,7 +259,6 @@ class FusedGemv {
         float scale_;
         float bias_;
         float residual_;
-        float gate_;
     };
 
     DEVICE void write_planes(RowScale scale) {
@@ -246,6 +299,6 @@ DEVICE void fused_linear(const FusedGemvParams& p) {
     if (p.rounding.norm != nullptr && blockIdx.x == 0 && norm_col < p.cols) {
         prefetch_line(p.rounding.norm + norm_col);
     }
-    pdl_wait();
+    gemv.await_input();
     gemv.multiply(gemv.round_row(p.outliers, [] {}), operands);
 }

@@ -151,6 +151,7 @@ class RowShare {
     }
 
     DEVICE uint32_t cols() const { return input_.cols; }
+    DEVICE bool has_lines() const { return round_.lines > 0; }
 
     // The first pass. Returns the bits of the largest magnitude. `between` runs while a held row
     // loads, and may run again if there is a norm.

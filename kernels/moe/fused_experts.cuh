@@ -70,7 +70,7 @@ class FusedExperts {
         if (!is_first_launch()) {
             request_weights();
             order_terms();
-            pdl_wait();
+            gemv.await_input();
         }
         const RowScale scale = gemv.round_row(outlier_list(p_.gemv, input_row()), [&] {
             if (is_first_launch()) {
@@ -80,8 +80,11 @@ class FusedExperts {
         });
         if (id < p_.experts) {
             gemv.multiply(scale, operands(id));
-        } else if (id != ~0u && threadIdx.x == 0) {
-            raise_alarm(p_.outside, id);
+        } else {
+            pdl_wait();
+            if (id != ~0u && threadIdx.x == 0) {
+                raise_alarm(p_.outside, id);
+            }
         }
         if (combines()) {
             combine(share);

@@ -163,6 +163,8 @@ pub struct Capabilities {
     pub tiled_mma: bool,
     /// Whether int4 activations use 4-bit tensor cores.
     pub s4: bool,
+    /// Whether a kernel may start while the one before it runs.
+    pub overlaps_launches: bool,
     pub multiprocessors: usize,
     /// How much of L2 may hold weights that were asked for ahead of their kernel.
     pub l2_prefetch_bytes: usize,
@@ -181,6 +183,7 @@ impl Capabilities {
             tier,
             tiled_mma: tier >= Tier::Mma,
             s4: false,
+            overlaps_launches: true,
             multiprocessors: 132,
             l2_prefetch_bytes: 25 << 20,
             scratch: ScratchSizes::FULL,

@@ -154,6 +154,7 @@ impl Kernels {
             tiled_mma: tier >= Tier::Mma && self.arch >= AMPERE,
             s4: tier >= Tier::Mma
                 && config.int4_mma.map_or(native_s4, |choice| choice == Int4Mma::S4),
+            overlaps_launches: self.overlap(),
             multiprocessors: info.multiprocessors,
             // Older GPUs lack the bulk prefetch, and would spend a request on every line.
             l2_prefetch_bytes: if self.arch >= HOPPER { self.context.l2_bytes()? / 2 } else { 0 },

@@ -28,6 +28,10 @@ fn e8_weights(FusedMatrix { layout, .. }: &FusedMatrix) -> usize {
     usize::from(is_e8) * layout.rows as usize * layout.cols as usize
 }
 
+fn bytes_of(matrices: &[FusedMatrix]) -> usize {
+    matrices.iter().map(|matrix| matrix.layout.bytes()).sum()
+}
+
 /// How blocks use their shared memory for matrices of one resident format.
 struct Room {
     partials_offset: u32,
@@ -114,7 +118,7 @@ impl DeviceState {
         Ok(())
     }
 
-    /// Matrices of different resident formats take a launch each. So many `copies` of the layer will
+    /// Matrices of different resident formats take a launch each, as siblings. So many `copies` of the layer will
     /// share the GPU.
     pub(super) fn plan_fused(&self, request: &LinearRow, copies: usize) -> Option<Vec<FusedPlan>> {
         let capabilities = self.capabilities;
@@ -152,18 +156,26 @@ impl DeviceState {
         {
             return None;
         }
-        let plan = |run: &mut [FusedMatrix]| {
+        let all_bytes = bytes_of(&matrices);
+        let plan = |(index, run): (usize, &mut [FusedMatrix])| {
             let room = room(&run[0])?;
-            Some(self.plan_run(request, run, paired, &room, copies))
+            // Siblings run side by side, and should end together.
+            let share = if capabilities.overlaps_launches { bytes_of(run) } else { all_bytes };
+            let multiprocessors = (capabilities.multiprocessors * share / all_bytes).max(1);
+            let mut plan =
+                self.plan_run(request, run, paired, &room, copies, multiprocessors as u32);
+            plan.params.follows_sibling = (index > 0).into();
+            Some(plan)
         };
         if request.activation.is_none() || paired {
             matrices.sort_by_key(|matrix| matrix.layout.coding);
-            return matrices.chunk_by_mut(alike).map(plan).collect();
+            return matrices.chunk_by_mut(alike).enumerate().map(plan).collect();
         }
         let fits = lists + copies * matrices[0].layout.rows as usize * size_of::<f32>()
             <= self.scratch.bytes;
         matrices[1].output_col = 0;
-        let mut plans: Vec<_> = matrices.chunks_mut(1).map(plan).collect::<Option<_>>()?;
+        let mut plans: Vec<_> =
+            matrices.chunks_mut(1).enumerate().map(plan).collect::<Option<_>>()?;
         (plans[0].params.output, plans[0].params.accumulates) = (gates.as_ptr(), 0);
         plans[1].params.gates = gates.as_ptr();
         fits.then_some(plans)
@@ -176,12 +188,12 @@ impl DeviceState {
         gated: bool,
         room: &Room,
         copies: usize,
+        multiprocessors: u32,
     ) -> FusedPlan {
         let layout = run[0].layout;
         let apart = if gated { 1 } else { run.len() };
         let tiles: Vec<_> =
             run[..apart].iter().map(|matrix| matrix.layout.rows.div_ceil(TILE_ROWS)).collect();
-        let multiprocessors = self.capabilities.multiprocessors as u32;
         let shares = share_out(&tiles, copies as u32, room.tiles, multiprocessors);
         let (mut blocks, mut most_tiles) = (0, 0);
         for ((matrix, tiles), share) in run.iter_mut().zip(tiles).zip(shares) {
@@ -203,6 +215,7 @@ impl DeviceState {
             gate: request.activation.unwrap_or_default().into(),
             gated: gated.into(),
             accumulates: request.accumulates.into(),
+            follows_sibling: 0,
             unit: rounding.unit(),
             cols: layout.cols,
             outlier_stride: outlier_stride(&layout),

@@ -47,6 +47,8 @@ pub struct FusedGemvParams {
     /// 1 if the matrices are a gate and an up, and otherwise 0.
     pub gated: u32,
     pub accumulates: u32,
+    /// 1 if the launch before takes other matrices of the same layer.
+    pub follows_sibling: u32,
     /// As in `GemmParams`.
     pub unit: f32,
     pub cols: u32,
