@@ -86,7 +86,9 @@ DEVICE uint32_t warp_sum(uint32_t value) {
 }
 
 DEVICE float sigmoid(float v) { return 1.0f / (1.0f + expf(-v)); }
-DEVICE float silu(float v) { return v / (1.0f + expf(-v)); }
+// The division is good to 2 ulp. An exact one has a branch, which makes a thread's values take
+// turns.
+DEVICE float silu(float v) { return __fdividef(v, 1.0f + expf(-v)); }
 
 // The low half of `bits`.
 DEVICE float half_value(uint32_t bits) {

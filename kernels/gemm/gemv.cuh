@@ -37,7 +37,10 @@ DEVICE void gemv(const GemmParams& p) {
     const uint32_t row = row_tile * TILE_ROWS + lane_row();
     const bool finishes = segment == 0 && row < p.layout.rows;
     const float* scales = as<float>(Matrix{p.layout, work.weights}.records(row_tile));
-    const float scale = !kGrouped<Format> && finishes ? __ldg(scales + lane_row()) : 1.0f;
+    // The main loop has no register for the scale.
+    if (!kGrouped<Format> && finishes) {
+        prefetch_line(scales);
+    }
 
     uint64_t* mine = partials[warp][lane_id()];
 #pragma unroll
@@ -61,20 +64,12 @@ DEVICE void gemv(const GemmParams& p) {
     if (Format::kSlowToUnpack) {
         pdl_trigger();
     }
+    const float scale = !kGrouped<Format> && finishes ? load_global(scales + lane_row()) : 1.0f;
     float amaxes[kPairs];
-    float outliers[kPairs][1][1] = {};
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
         const uint32_t token = 2 * pair + quad_lane() / 2;
         amaxes[pair] = finishes && token < work.tokens ? p.amaxes[work.first_slot + token] : 0.0f;
-    }
-#pragma unroll
-    for (int pair = 0; pair < kPairs; ++pair) {
-        if (__builtin_expect(has_outliers(amaxes[pair]), false)) {
-            const Outlier* list = outlier_list(p, work.first_slot + 2 * pair + quad_lane() / 2);
-            OutlierSummer<Format, 1, 1>().add({p.layout, work.weights, p.tables}, list, {row},
-                                              outliers[pair]);
-        }
     }
     __syncthreads();
 #pragma unroll
@@ -86,10 +81,16 @@ DEVICE void gemv(const GemmParams& p) {
             for (uint32_t other = 0; other < 1 << p.segment_shift; ++other) {
                 total.add(partials[warp + other][lane_id()][pair]);
             }
-            const float bulk = result<Mma::template kOperandFactor<Format>>(
-                p.unit, total.in_top_limbs(), scale, amaxes[pair]);
-            *work.output(p, token, row) =
-                has_outliers(amaxes[pair]) ? __fadd_rn(bulk, outliers[pair][0][0]) : bulk;
+            float value = result<Mma::template kOperandFactor<Format>>(p.unit, total.in_top_limbs(),
+                                                                       scale, amaxes[pair]);
+            if (__builtin_expect(has_outliers(amaxes[pair]), false)) {
+                float sum[1][1] = {};
+                OutlierSummer<Format, 1, 1>().add({p.layout, work.weights, p.tables},
+                                                  outlier_list(p, work.first_slot + token), {row},
+                                                  sum);
+                value = __fadd_rn(value, sum[0][0]);
+            }
+            *work.output(p, token, row) = value;
         }
     }
 }
