@@ -72,19 +72,30 @@ pub fn declare(out: &Path) -> io::Result<Vec<Module>> {
     rust += &format!("const KERNELS_PER_FORMAT: usize = {per_format};\n");
 
     let (mut variants, mut rows) = (String::new(), String::new());
-    for [name, header, kernels, bits, group_cols, scale_bytes, sub_scale_bits, offset_cols] in
-        macro_uses(&fs::read_to_string(FORMAT_LIST)?, "FORMAT(")
+    for [
+        name,
+        header,
+        kernels,
+        wgmma,
+        bits,
+        group_cols,
+        scale_bytes,
+        sub_scale_bits,
+        offset_cols,
+    ] in macro_uses(&fs::read_to_string(FORMAT_LIST)?, "FORMAT(")
     {
         let defines = vec![
             format!("-DTHIS_FORMAT={name}"),
             format!("-DFORMAT_HEADER=\"formats/{header}.cuh\""),
             format!("-DKERNELS_{}", kernels.to_uppercase()),
+            format!("-DWGMMA_LOOP_{}", wgmma.to_uppercase()),
         ];
         modules.push(Module { name: name.into(), source: FORMAT_UNIT.into(), defines });
         entries.push(list.clone());
         variants += &format!("{name}, ");
         rows += &format!(
-            "Resident {{ coding: Coding::{name}, kernels: GemmKernels::{kernels}, bits: {bits}, \
+            "Resident {{ coding: Coding::{name}, kernels: GemmKernels::{kernels}, \
+             wgmma: WgmmaLoop::{wgmma}, bits: {bits}, \
              group_cols: {group_cols}, scale_bytes: {scale_bytes}, \
              sub_scale_bits: {sub_scale_bits}, offset_cols: {offset_cols} }},\n"
         );
@@ -126,6 +137,7 @@ pub fn write_params_header(out: &Path) -> io::Result<()> {
     let source = folder_text(PARAMS, &["rs"])?;
     let structs = source.lines().filter_map(|line| line.strip_prefix("pub struct "));
     config.export.include = structs.map(|rest| rest.trim_end_matches([' ', '{']).into()).collect();
+    config.export.include.push("WgmmaLoop".into());
     cbindgen::Builder::new()
         .with_config(config)
         .with_src(Path::new(PARAMS).join("mod.rs"))

@@ -63,10 +63,45 @@ SECTION(smaller_tiles) {
         FormatId format;
         int O;
         int S;
-    } CASES[] = {{Q4_0, 4096, 512}, {Q4_K, 3300, 503}, {Q4_G64, 13000, 97}, {Q4, 4096, 512}};
+    } CASES[] = {{Q4_0, 4096, 512}, {Q4_K, 3300, 503}, {Q4_G64, 13000, 97}, {Q4, 4096, 512},
+                 {Q6_K, 3300, 190}, {FP8, 4000, 503},  {F16, 13000, 97}};
     for (int c = 0; c < (quick_run() || on_cpu_backend() ? 1 : COUNT_OF(CASES)); c++) {
         SCOPED(free_layer) Layer layer = random_layer(GEMM, CASES[c].format, 512, CASES[c].O);
         check_rows_alone(&ENTRIES[PIPE_GEMM], &layer, quick_run() ? 9 : CASES[c].S, 13);
+    }
+}
+
+/* Nearly all codes are the lowest, and the activations' lower limbs are too. The sum of their
+ * products has more bits than a float. The second half of a row, on zero weights, only sets its
+ * amax. */
+SECTION(the_largest_sums_of_a_run) {
+    enum { I = 512, O = 48, S = 24, TOP_LIMB = 65536, LOWEST_LIMBS = -128 * 256 - 128 };
+    static const struct {
+        FormatId format;
+        int block_bytes, first_code_byte, code_bytes;
+    } CASES[] = {{Q5_0, 22, 2, 20}, {Q6_K, 210, 0, 192}};
+    for (int c = 0; c < COUNT_OF(CASES); c++) {
+        Matrix matrix = random_matrix(CASES[c].format, I, O, 0);
+        size_t half_row = row_bytes(&matrix) / 2;
+        for (size_t at = 0; at < weight_bytes(&matrix); at++) {
+            int byte = at % CASES[c].block_bytes - CASES[c].first_code_byte;
+            if (at / half_row % 2) {
+                matrix.weights[at] = 0;
+            } else if (byte >= 0 && byte < CASES[c].code_bytes) {
+                matrix.weights[at] = byte % 16 == 8;
+            }
+        }
+        SCOPED(free_layer) Layer layer = gemm_of(matrix);
+        AUTO_FREE float *x = random_floats(S * I);
+        for (int i = 0; i < S * I; i++) {
+            x[i] = i % I < I / 2 ? TOP_LIMB + LOWEST_LIMBS + random_below(4) : 127 * TOP_LIMB;
+        }
+        describe_case("%s", matrix.format->name);
+        AUTO_FREE float *together = run_entry(&ENTRIES[PIPE_GEMM], &layer, x, S);
+        for (int s = 0; s < S; s++) {
+            AUTO_FREE float *alone = run_entry(&ENTRIES[PIPE_GEMM], &layer, x + s * I, 1);
+            check_same_bits(together + s * O, alone, 1, O);
+        }
     }
 }
 

@@ -236,7 +236,7 @@ SECTION(floats_ignore_limbs) {
     check_limbs_ignored(BF16);
 }
 
-/* Frees the layer and `x`. Only integer weights are rounded. */
+/* Frees the layer and `x`. Only formats that `wgmma` multiplies are rounded. */
 static void check_f16(Layer layer, float *x, int S, double tolerance) {
     enum { MOST_EXACT_ROWS = 16 };
     const Entry *entry = &ENTRIES[layer.kind == GEMM ? PIPE_GEMM : PIPE_MOE];
@@ -248,7 +248,8 @@ static void check_f16(Layer layer, float *x, int S, double tolerance) {
     set_option("COLI_CUDA_F16", NULL);
     check_same_bits(few, exact, MOST_EXACT_ROWS, layer.outputs);
     double error = check_close(all, want, S, layer.outputs, tolerance);
-    if (layer.matrices[0].format->exact) {
+    const Format *format = layer.matrices[0].format;
+    if (format->exact || format == &FORMATS[FP8] || format == &FORMATS[F16]) {
         check_rounded_by_tier(error > GEMM_TOLERANCE);
     }
     free(x);

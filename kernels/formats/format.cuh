@@ -93,9 +93,10 @@ struct TiledFormat : Listed<C> {
     // An operand times its scale is the weight times this.
     static constexpr int kOperandFactor = 1;
     // Whether operands are signed nibbles at the top of a byte, in runs of 32 with scales in the
-    // f16 range. The sums of a run's three limbs then fit one integer: see `NarrowCodes` and
-    // `DigitMma`.
+    // f16 range. The sums of a run's three limbs then fit one integer: see `NarrowCodes`.
     static constexpr bool kNarrow = false;
+    // Whether a run's codes can add up to 512 in magnitude: see `kTopStart`.
+    static constexpr bool kLargeRuns = false;
     // Whether its operands are f16 or bf16, and meet activations that are a high and a low f16.
     static constexpr bool kHalves = false;
     static constexpr bool kBf16 = false;

@@ -1,5 +1,5 @@
 // The kernels of one weight format. build.rs compiles this for each row of list.h, with
-// `THIS_FORMAT`, its `FORMAT_HEADER`, and one of the `KERNELS_*` switches.
+// `THIS_FORMAT`, its `FORMAT_HEADER`, and a `KERNELS_*` and a `WGMMA_LOOP_*` switch.
 
 #include FORMAT_HEADER
 #include "formats/repack.cuh"
@@ -11,11 +11,6 @@ KERNEL(repack, RepackParams, FLAT_THREADS, 0, 1, repack_word<THIS_FORMAT>)
 
 using Format = THIS_FORMAT;
 using GemvFormat = GemvVariant<Format>::Format;
-#ifdef KERNELS_NARROW
-static_assert(Format::kNarrow);
-#else
-static_assert(!Format::kNarrow);
-#endif
 constexpr int kBlocks = kGemvBlocks<Format>;
 
 #ifndef KERNELS_HALVES
@@ -58,15 +53,19 @@ KERNEL(gemm_sm80_s4, GemmParams, MMA_THREADS, MMA_SHARED_BYTES, 1, GemmSm80<Form
 #endif
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(KERNELS_HALVES)
-#include "gemm/gemm_sm90.cuh"
 #include "gemm/gemv_ring.cuh"
-#include "gemm/sm90_loops.cuh"
-#include "gemm/sm90_rounding_loop.cuh"
 
 KERNEL(gemv_fused_sm90, FusedGemvParams, FUSED_GEMV_THREADS, RING_SHARED_BYTES, 2,
        fused_linear<Format, GemvRing<Format, Mma>>)
 KERNEL(gemv_experts_sm90, FusedExpertsParams, FUSED_GEMV_THREADS, RING_SHARED_BYTES, 2,
        FusedExperts<Format, GemvRing<Format, Mma>>::run)
+#endif
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) && !defined(WGMMA_LOOP_NONE)
+#include "gemm/gemm_sm90.cuh"
+#include "gemm/sm90_loops.cuh"
+#include "gemm/sm90_rounding_loop.cuh"
+
 KERNEL(gemm_sm90, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
        GemmSm90<Format, ExactLoop<Format, 3>>::run)
 KERNEL(gemm_sm90_rounding, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,

@@ -125,8 +125,8 @@ struct KQuantOf32 : OffsetCodes<KQuantOf32<C, BlockBytes>, KQuant<C, BlockBytes,
         const uint32_t index = col % kBlockCols;
         const uint32_t low =
             row.striped(Base::block(col) + BlockBytes - kBlockCols / 2, index, 4, 32);
-        return kBits == 5 ? row.striped(Base::block(col) + 16, index, 1, 32) << 4 | low
-                          : low ^ KQuantOf32::kCentre;
+        const uint32_t high = kBits == 5 ? row.striped(Base::block(col) + 16, index, 1, 32) : 0;
+        return (high << 4 | low) ^ KQuantOf32::kCentre;
     }
 
     // Four bytes hold the first four sub-scales, and four the minimums. The last four of each have
@@ -165,6 +165,7 @@ using Q5K = KQuantOf32<Coding::Q5K, 176>;
 struct Q6K : KQuant<Coding::Q6K, 210, 208> {
     static constexpr int kSteps = 2 * kTileSteps;
     static constexpr uint32_t kScaledSteps = 0b1111;
+    static constexpr bool kLargeRuns = true;
     static constexpr int kShift = 8 - kBits;
     static constexpr int kOperandFactor = 1 << kShift;
 

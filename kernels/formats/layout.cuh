@@ -42,14 +42,16 @@ enum class Coding : uint32_t {
 template <Coding C>
 struct Listed;
 
-#define FORMAT(name, header, kernels, bits, group_cols, scale_bytes, sub_scale_bits, offset_cols) \
-    template <>                                                                                   \
-    struct Listed<Coding::name> {                                                                 \
-        static constexpr int kBits = bits;                                                        \
-        static constexpr int kGroupCols = group_cols;                                             \
-        static constexpr int kScaleBytes = scale_bytes;                                           \
-        static constexpr int kOffsetCols = offset_cols;                                           \
-        static constexpr int kSubScaleBits = sub_scale_bits;                                      \
+#define FORMAT(name, header, kernels, wgmma, bits, group_cols, scale_bytes, sub_scale_bits, \
+               offset_cols)                                                                 \
+    template <>                                                                             \
+    struct Listed<Coding::name> {                                                           \
+        static constexpr WgmmaLoop kWgmmaLoop = WgmmaLoop::wgmma;                           \
+        static constexpr int kBits = bits;                                                  \
+        static constexpr int kGroupCols = group_cols;                                       \
+        static constexpr int kScaleBytes = scale_bytes;                                     \
+        static constexpr int kOffsetCols = offset_cols;                                     \
+        static constexpr int kSubScaleBits = sub_scale_bits;                                \
     };
 #include "formats/list.h"
 #undef FORMAT

@@ -62,18 +62,18 @@ struct PlanarFormat : TiledFormat<C>, AffineWeights {
 };
 
 // Unsigned codes with a scale and an offset for every 32 columns, which `Self` gives as `scale` and
-// `source_offset`. Nibbles are centred, which makes them narrow, and their offset makes up for
-// that.
+// `source_offset`. They are centred, which halves their sums, and the offset makes up for that.
 template <class Self, class Planar>
 struct OffsetCodes : Planar {
     using Planar::kBits;
 
     static constexpr uint32_t kScaledSteps = 0b11;
     static constexpr bool kNarrow = kBits == 4;
-    static constexpr int kShift = kNarrow ? 8 - kBits : 0;
+    static constexpr bool kLargeRuns = kBits == 5;
+    static constexpr int kShift = 8 - kBits;
     static constexpr int kOperandFactor = 1 << kShift;
     // Flipping this bit of a code subtracts it, in two's complement.
-    static constexpr uint32_t kCentre = kNarrow ? 1 << (kBits - 1) : 0;
+    static constexpr uint32_t kCentre = 1 << (kBits - 1);
 
     static DEVICE Fragments<kTileSteps> unpack(const Codes<kBits>& codes, uint2) {
         return each_fragment<kTileSteps>(
@@ -81,8 +81,7 @@ struct OffsetCodes : Planar {
     }
 
     static DEVICE float offset(RowScales scales, int step) {
-        const float stored = Self::source_offset(scales, step);
-        return kNarrow ? fmaf(Self::scale(scales, step), kCentre, stored) : stored;
+        return fmaf(Self::scale(scales, step), kCentre, Self::source_offset(scales, step));
     }
 
     static DEVICE AffineWeights::Raw fetch(const Matrix& matrix, uint32_t row, uint32_t col) {

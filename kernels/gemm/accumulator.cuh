@@ -131,7 +131,15 @@ struct Accumulator<Format, Limbs, true> {
     template <class Mma>
     DEVICE void add_tile(const Fragments<Format::kSteps>& a, const uint4 (&b)[Limbs],
                          const RowFactors<Format>& factors) {
-        int sums[Limbs][kLaneOutputs] = {};
+        int sums[Limbs][kLaneOutputs];
+        const auto start_run = [&] {
+            constexpr int kStarts[MAX_LIMBS] = {kTopStart<Format>, 0, kLowStart<Format>};
+#pragma unroll
+            for (int i = 0; i < Limbs * kLaneOutputs; ++i) {
+                sums[i / kLaneOutputs][i % kLaneOutputs] = kStarts[i / kLaneOutputs];
+            }
+        };
+        start_run();
 #pragma unroll
         for (int step = 0; step < Format::kSteps; ++step) {
 #pragma unroll
@@ -140,7 +148,7 @@ struct Accumulator<Format, Limbs, true> {
             }
             if (scale_follows<Format>(step)) {
                 add_scaled<Format::kNarrow>(sums, factors.of[step]);
-                memset(sums, 0, sizeof sums);
+                start_run();
             }
         }
     }

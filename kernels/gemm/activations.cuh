@@ -15,8 +15,9 @@
 // f16 operands meet halves instead: the scaled value as a high and a low one. The `Halves` orders
 // have four planes in the place of the three limbs. Where a limb's word holds four columns, theirs
 // hold the high halves of the first two, those of the last two, and then the low halves likewise.
-// `RoundedHalves` has only the first two. `Digits` has the limbs' integer in that layout, as two
-// f16s of 12 bits, in units of `kDigitUnit` top limbs.
+// `RoundedHalves` has only the first two. `Digits` has the limbs' integer as two f16s of 12 bits,
+// in units of `kDigitUnit` top limbs. Its two planes of each digit are the stage's tiles, and
+// every 16 columns have the even ones first.
 //
 // A format's offsets meet run sums: those of a token's rounded values over 32 or 16 columns, as
 // floats in top limbs. A stage has the longer runs and then the shorter, each as
@@ -51,6 +52,12 @@ DEVICE uint32_t swizzled_position(uint32_t token, uint32_t col) {
 
 DEVICE uint32_t lane_position(uint32_t col) {
     return col / TILE_COLS * TILE_COLS + col % 16 / 4 * 16 + col % TILE_COLS / 16 * 4;
+}
+
+// Of a vec4's even columns, from the token's line in the first plane.
+DEVICE uint32_t digit_position(uint32_t token, uint32_t col) {
+    const uint32_t within = col % TILE_COLS / 16 * 2 * kSwizzleBytes + col % 16;
+    return col / TILE_COLS * kLimbPlaneBytes + swizzled_position(token, within);
 }
 
 // A token's run sums for one tile.

@@ -20,7 +20,7 @@ DEVICE bool arrives_last(uint32_t* count, uint32_t expected) {
 }
 
 // Ends one row tile. `index` is its place among the block's, which are at most `RowTiles`.
-template <class Format, int RowTiles, int BlockGroups, int OperandFactor>
+template <class Format, int RowTiles, int BlockGroups, int OperandFactor, int MostSplits>
 class Epilogue {
   public:
     using Outliers = BlockOutliers<Format, RowTiles, BlockGroups * GROUP_TOKENS>;
@@ -134,7 +134,7 @@ class Epilogue {
             const uint32_t group = i / 2 < work_.groups() ? i / 2 : 0;
             Total<Sums::kFloats> pair[2];
 #pragma unroll
-            for (uint32_t split = 0; split < MAX_SEGMENTS / SPLIT_SEGMENTS; ++split) {
+            for (uint32_t split = 0; split < MostSplits; ++split) {
                 const ulonglong2 two = split < 2 || split < p_.splits
                                            ? __ldcg(partials()[split][group][i % 2])
                                            : ulonglong2{};

@@ -45,8 +45,8 @@ struct GemmSm80 {
     // In shared memory, a round is [stage][token group][plane], with any run sums after a group's
     // planes.
     using Source = GroupPlanes<kPlanes<Format>, Format::kOffsetCols>;
-    static constexpr int kGroupBytes =
-        Format::kOffsetCols > 0 ? Source::kStageBytes : Planes* kLimbPlaneBytes;
+    static constexpr int kGroupBytes = Format::kOffsetCols > 0 ? Source::kStageBytes
+                                                               : (Planes* kLimbPlaneBytes);
     static constexpr int kStageBytes = kGroups * kGroupBytes;
     static constexpr int kRoundBytes = kRoundStages * kStageBytes;
     static constexpr int kRounds = MMA_SHARED_BYTES / kBlocks / kRoundBytes;
@@ -58,7 +58,8 @@ struct GemmSm80 {
     // ring. Measured: moving either by one costs up to a fifth.
     static constexpr int kMeetingPlace = 1;
     static constexpr int kRefillPlace = kWide ? 2 : 0;
-    using TileEnd = Epilogue<Format, kRowTiles, kGroups, Mma::template kOperandFactor<Format>>;
+    using TileEnd =
+        Epilogue<Format, kRowTiles, kGroups, Mma::template kOperandFactor<Format>, MAX_SEGMENTS>;
     using Outliers = typename TileEnd::Outliers;
 
     // Requests the block's activations round after round, without a branch. What lies past the last

@@ -24,12 +24,13 @@ struct GemmSm90 {
     static constexpr int kGroups = Loop::kGroups;
     static constexpr int kMostStages = 12;
     static constexpr int kRingBytes = WGMMA_SHARED_BYTES - WGMMA_ATOM_BYTES - Loop::kSharedBytes;
-    static constexpr int kProducers = 2 + kGrouped<Format> + (Block::kSumsBytes > 0);
+    static constexpr int kProducers = 2 + (Block::kScaleBytes > 0) + (Block::kSumsBytes > 0);
     static constexpr bool kConsumersGather = Loop::Sums::kFloats;
     static constexpr int kSpareWarps = 4 - kProducers;
     static constexpr int kProducerRegisters = kConsumersGather ? 32 : 80;
     static constexpr int kConsumerRegisters = kConsumersGather ? 160 : 144;
-    using TileEnd = Epilogue<Format, WGMMA_WARPS, kGroups, Format::kOperandFactor>;
+    using TileEnd = Epilogue<Format, WGMMA_WARPS, kGroups, Format::kOperandFactor,
+                             MAX_SEGMENTS / SPLIT_SEGMENTS>;
     using Outliers = typename TileEnd::Outliers;
 
     struct Barriers {
@@ -120,7 +121,7 @@ struct GemmSm90 {
                 loop.template next_segment<Groups>(sums);
             }
             ring.filled().wait(ring.parity);
-            loop.template multiply<Groups>({p, ring.base(), stage, warp}, sums);
+            loop.template multiply<Groups>({p, work, ring.base(), stage, warp}, sums);
             ring.drained().arrive();
             ring.advance();
         }
@@ -201,7 +202,7 @@ struct GemmSm90 {
                 produce<true, Block::planes>(p, ring, false);
             } else if (warp == WGMMA_WARPS + 1) {
                 produce<false, Block::codes>(p, ring, p.read_once);
-            } else if (warp == WGMMA_WARPS + 2 && kGrouped<Format>) {
+            } else if (warp == WGMMA_WARPS + 2 && Block::kScaleBytes > 0) {
                 produce<false, Block::scales>(p, ring, p.read_once);
             } else if constexpr (Block::kSumsBytes > 0) {
                 produce<true, Block::sums>(p, ring, false);

@@ -48,14 +48,15 @@ class GemvSums {
 
     DEVICE void add_limbs(const Fragments<Format::kSteps>& a, uint4 b, const Factors& factors,
                           TileSums run_sums) {
-        int group[4] = {};
+        int group[4];
+        start_run(group);
 #pragma unroll
         for (int step = 0; step < Format::kSteps; ++step) {
             Mma::multiply(kGrouped<Format> ? group : exact_, a.step[step], step, b);
             if (scale_follows<Format>(step)) {
                 const RowSums<int> sums(group);
                 scaled_ = add_group(scaled_, sums.top, sums.lower, factors.of[step][0]);
-                group[0] = group[1] = group[2] = group[3] = 0;
+                start_run(group);
             }
         }
         scaled_ = add_run_sums(scaled_, run_sums, factors.offsets, 0);
@@ -77,7 +78,8 @@ class GemvSums {
             const uint4 b[2] = {b_of(i), b_of(kHalf + i)};
             factors[i] = factors_of(i);
             run_sums[i] = sums_of(i);
-            int group[4] = {};
+            int group[4];
+            start_run(group);
 #pragma unroll
             for (int step = 0; step < Format::kSteps; ++step) {
                 Mma::multiply(group, a[0].step[step], step, b[0]);
@@ -85,7 +87,7 @@ class GemvSums {
                 if (scale_follows<Format>(step)) {
                     const RowSums<int> sums(group);
                     values[i][step] = group_sum(sums.top, sums.lower);
-                    group[0] = group[1] = group[2] = group[3] = 0;
+                    start_run(group);
                 }
             }
         }
@@ -130,6 +132,11 @@ class GemvSums {
     }
 
   private:
+    static DEVICE void start_run(int (&c)[4]) {
+        c[0] = c[2] = 0;
+        c[1] = c[3] = holds_top() ? kTopStart<Format> : kLowStart<Format>;
+    }
+
     int exact_[4] = {};
     float scaled_ = 0.0f;
 };

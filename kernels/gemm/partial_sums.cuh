@@ -40,6 +40,15 @@ struct Total<true> {
     DEVICE float in_top_limbs() const { return sum; }
 };
 
+// What a run's sums of top and of low limbs start from. Together that is zero. Digits have the bits
+// of limbs only if `group_sum` rounds once, for which `lower` must lie within 2^24 codes of zero.
+// With large runs it would reach from 2^16 less than that below, to 2^16 more above.
+template <class Format>
+constexpr int kTopStart = Format::kLargeRuns ? Format::kOperandFactor : 0;
+
+template <class Format>
+constexpr int kLowStart = -kTopStart<Format>* kTopLimbWeight;
+
 // The exact sums of one scaled run of columns. `lower` joins the middle and the low limb.
 DEVICE float group_sum(int top, int lower) {
     return fmaf(static_cast<float>(lower), kTopLimbUnit, static_cast<float>(top));

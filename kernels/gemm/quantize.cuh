@@ -42,6 +42,14 @@ DEVICE RowPlace place_of_row(const QuantizeParams& p, uint32_t row) {
     return {run.input_row + index, run.first_group * GROUP_TOKENS + index};
 }
 
+// A long row's block has an SM to itself, which would idle while the next one's row arrives.
+DEVICE void prefetch_later_row(const QuantizeParams& p, uint32_t row) {
+    const uint32_t col = threadIdx.x * (LINE_BYTES / sizeof(float));
+    if (p.wave_rows > 0 && row < p.rows && col < p.cols) {
+        prefetch_line(p.input + place_of_row(p, row).input_row * p.input_stride + col);
+    }
+}
+
 template <bool Held>
 DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint32_t slot) {
     const uint32_t part_mask = (1 << p.row_block_shift) - 1;
@@ -83,8 +91,11 @@ DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint3
         const bool swizzled = p.order != Order::LaneLimbs && p.order != Order::LaneHalves;
         uint8_t* group =
             p.activations + group_stage_offset(slot / GROUP_TOKENS, 0, p.stages, planes.kCount);
-        uint8_t* start = group + token * STAGE_COLS +
-                         (swizzled ? swizzled_position(token, col) : lane_position(col));
+        constexpr bool kDigits = std::is_same_v<decltype(planes), DigitPlanes>;
+        const uint32_t position = kDigits    ? digit_position(token, col)
+                                  : swizzled ? swizzled_position(token, col)
+                                             : lane_position(col);
+        uint8_t* start = group + token * STAGE_COLS + position;
         const PlaneWriter<decltype(planes)> writer(p.rounding, scale.limit(), start);
         write_part([&](uint32_t col, float4 vec4) { writer.write(col, vec4); });
         const auto write_run_sums = [&](auto where) {
@@ -95,8 +106,7 @@ DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint3
             });
         };
         constexpr int kCount = decltype(planes)::kCount;
-        if ((kCount == MAX_LIMBS || std::is_same_v<decltype(planes), DigitPlanes>)&&p.offset_cols &
-            kLongRunCols) {
+        if ((kCount == MAX_LIMBS || kDigits) && p.offset_cols & kLongRunCols) {
             write_run_sums(GroupPlanes<kCount, kLongRunCols>{});
         }
         if (kCount == MAX_LIMBS && p.offset_cols & kShortRunCols) {
@@ -139,6 +149,7 @@ DEVICE void quantize_row(const QuantizeParams& p) {
     input.whole = p.cols % 4 == 0 && is_aligned<float4>(input.input) &&
                   is_aligned<float4>(input.gate) && is_aligned<float4>(input.norm);
     pdl_wait();
+    prefetch_later_row(p, row + p.wave_rows);
     quantize_share<Held>(p, input, place.slot);
 }
 

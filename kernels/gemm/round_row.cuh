@@ -19,16 +19,22 @@ class PlaneWriter {
           start_(start) {}
 
     DEVICE void write(uint32_t col, float4 vec4) const {
+        constexpr bool kDigits = std::is_same_v<Planes, DigitPlanes>;
         uint32_t words[Planes::kCount];
-        if constexpr (std::is_same_v<Planes, DigitPlanes>) {
+        if constexpr (kDigits) {
             split_digits(vec4, words);
         } else {
             split(vec4, words);
         }
         uint8_t* target = start_ + uint64_t{col / STAGE_COLS} * Planes::kStageBytes;
+        // The swizzle may put the odd columns' digits before the even ones'.
+        const int to_odd =
+            reinterpret_cast<uintptr_t>(start_) & kSwizzleBytes ? -kSwizzleBytes : kSwizzleBytes;
 #pragma unroll
         for (int plane = 0; plane < Planes::kCount; ++plane) {
-            *as<uint32_t>(target + plane * Planes::kPlaneBytes) = words[plane];
+            const int offset = kDigits && plane % 2 ? (plane - 1) * Planes::kPlaneBytes + to_odd
+                                                    : plane * Planes::kPlaneBytes;
+            *as<uint32_t>(target + offset) = words[plane];
         }
     }
 
@@ -89,8 +95,8 @@ class PlaneWriter {
         const float2 all[] = {digits(vec4.x), digits(vec4.y), digits(vec4.z), digits(vec4.w)};
 #pragma unroll
         for (int pair = 0; pair < 2; ++pair) {
-            words[pair] = pack_halves(all[2 * pair].x, all[2 * pair + 1].x);
-            words[2 + pair] = pack_halves(all[2 * pair].y, all[2 * pair + 1].y);
+            words[pair] = pack_halves(all[pair].x, all[2 + pair].x);
+            words[2 + pair] = pack_halves(all[pair].y, all[2 + pair].y);
         }
     }
 

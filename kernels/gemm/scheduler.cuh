@@ -83,12 +83,9 @@ struct Work {
         return p.output + uint64_t{output_row + token} * p.layout.rows + row;
     }
 
-    DEVICE uint32_t first_stage(const GemmParams& p) const {
-        return split * SPLIT_SEGMENTS * p.segment_stages;
-    }
+    DEVICE uint32_t first_stage(const GemmParams& p) const { return split * p.split_stages; }
 
     DEVICE uint32_t end_stage(const GemmParams& p) const {
-        const uint32_t split_end = first_stage(p) + SPLIT_SEGMENTS * p.segment_stages;
-        return p.splits == 1 ? p.stages : min(p.stages, split_end);
+        return min(p.stages, first_stage(p) + p.split_stages);
     }
 };

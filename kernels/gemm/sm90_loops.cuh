@@ -32,10 +32,11 @@ struct RowScaleLoop : Sm90Loop {
         for (int step = 0; step < kStageTiles * kTileSteps; ++step) {
             uint32_t(&operands)[4] = a[step / kTileSteps].step[step % kTileSteps];
             wgmma_s8<(Groups < kWidest ? Groups : kWidest) * Mma::kGroupColumns>(
-                *sums[0].limb, operands, Mma::operand(stage, 0, step), true);
+                *sums[0].limb, operands, Mma::operand(stage, 0, step / kTileSteps, step), true);
             if constexpr (Groups > kWidest) {
                 wgmma_s8<(Groups - kWidest) * Mma::kGroupColumns>(
-                    *sums[kWidest].limb, operands, Mma::operand(stage, kWidest, step), true);
+                    *sums[kWidest].limb, operands,
+                    Mma::operand(stage, kWidest, step / kTileSteps, step), true);
             }
         }
         wgmma_finish();
@@ -44,6 +45,44 @@ struct RowScaleLoop : Sm90Loop {
             pin(sums[group].limb);
         }
     }
+};
+
+// The scales and offsets of a stage, for formats that have one of each for every step. Decoding
+// them is much work, so a quad's lanes take a step each, and trade through shared memory.
+template <class Format>
+class QuadFactors {
+  public:
+    static constexpr bool kUsed = Format::kOffsetCols == kStepCols;
+    static constexpr int kSharedBytes = kUsed ? WGMMA_WARPS * kLanes * sizeof(float4) : 0;
+
+    QuadFactors() = default;
+    DEVICE explicit QuadFactors(uint8_t* shared)
+        : quad_(as<float4>(shared) + threadIdx.x / 4 * 4) {}
+
+    // For a whole warp.
+    template <class Block>
+    DEVICE void decode(const Block& stage) const {
+        static_assert(kStageTiles * kTileSteps == 4);
+        const TileScales<Format, 2> scales = stage.read_scales(quad_lane() / kTileSteps);
+        const RowScales first = scales.of_row(0, scales.sub_scales().x);
+        const RowScales second = scales.of_row(1, scales.sub_scales().y);
+        const uint32_t step = quad_lane() % kTileSteps;
+        __syncwarp();
+        quad_[quad_lane()] = {Format::scale(first, step), Format::scale(second, step),
+                              Format::offset(first, step) * Format::kOperandFactor,
+                              Format::offset(second, step) * Format::kOperandFactor};
+        __syncwarp();
+    }
+
+    DEVICE RowFactors<Format> of_tile(int tile) const {
+        const float4 first = quad_[tile * kTileSteps];
+        const float4 second = quad_[tile * kTileSteps + 1];
+        return {{{first.x, first.y}, {second.x, second.y}},
+                {{first.z, first.w}, {second.z, second.w}}};
+    }
+
+  private:
+    float4* quad_;
 };
 
 // A stage with grouped scales. Each scaled run of columns has exact sums of its own, which are then
@@ -65,8 +104,9 @@ class PiecePipeline {
     using Exact = typename Mma::GroupSums[kWidth];
 
   public:
-    DEVICE PiecePipeline(const typename Mma::Block& stage, typename Mma::Sums* sums)
-        : stage_(stage), sums_(sums) {}
+    DEVICE PiecePipeline(const typename Mma::Block& stage, QuadFactors<Format> quad,
+                         typename Mma::Sums* sums)
+        : stage_(stage), quad_(quad), sums_(sums) {}
 
     // Takes the pieces from `Next` on. `open` are the sums of those under way, oldest first.
     template <int Next = 0, class... Open>
@@ -90,16 +130,18 @@ class PiecePipeline {
         constexpr int kTile = Piece / kTilePieces;
         if constexpr (Piece % kTilePieces == 0) {
             const auto tile = stage_.read_tile(kTile);
-            a_[kTile] = Mma::operands(Format::unpack(tile.codes, tile.scales.sub_scales()));
-            factors_[kTile] = tile.factors();
+            a_[kTile] = Mma::operands(tile);
+            if constexpr (!QuadFactors<Format>::kUsed) {
+                factors_[kTile] = tile.factors();
+            }
             pin(a_[kTile].step);
         }
         wgmma_begin();
 #pragma unroll
         for (int step = 0; step < Format::kSteps; ++step) {
             if (has_step(Piece, step)) {
-                const SharedOperand b = Mma::operand(stage_, Piece % kRunPieces * kWidth,
-                                                     kTile * kTileSteps + step % kTileSteps);
+                const SharedOperand b =
+                    Mma::operand(stage_, Piece % kRunPieces * kWidth, kTile, step);
                 Mma::multiply(exact, a_[kTile].step[step], b, has_step(Piece, step - 1), in_place);
             }
         }
@@ -111,6 +153,12 @@ class PiecePipeline {
     DEVICE void finish_oldest(Exact& exact, Later&... later) {
         constexpr int kPiece = Next - 1 - sizeof...(Later);
         constexpr int kTile = kPiece / kTilePieces;
+        if constexpr (QuadFactors<Format>::kUsed && kPiece % kTilePieces == 0) {
+            if constexpr (kPiece == 0) {
+                quad_.decode(stage_);
+            }
+            factors_[kTile] = quad_.of_tile(kTile);
+        }
         wgmma_await<sizeof...(Later)>();
         pin(exact);
 #pragma unroll
@@ -125,7 +173,7 @@ class PiecePipeline {
             }
         }
         if constexpr (Next < kPieces) {
-            // A variable of its own, since nvcc keeps none with thousands of uses in registers.
+            // With one variable for all pieces, nvcc 13.0 put the sums in local memory.
             Exact successor;
 #pragma unroll
             for (int i = 0; i < sizeof exact / sizeof ***exact; ++i) {
@@ -139,6 +187,7 @@ class PiecePipeline {
     }
 
     const typename Mma::Block& stage_;
+    const QuadFactors<Format> quad_;
     typename Mma::Sums* sums_;
     typename Mma::Operands a_[kStageTiles];
     RowFactors<Format> factors_[kStageTiles];
@@ -152,13 +201,16 @@ struct GroupScaleLoop : Sm90Loop {
     static constexpr int kGroups = kExactGroups;
     static constexpr int kFewGroups = 1;
 
-    static constexpr int kSharedBytes = kGroups * WGMMA_WARPS * kLanes * sizeof(float4);
+    static constexpr int kEarlierBytes = kGroups * WGMMA_WARPS * kLanes * sizeof(float4);
+    static constexpr int kSharedBytes = kEarlierBytes + QuadFactors<Format>::kSharedBytes;
 
     // The sums of earlier segments wait in shared memory, which leaves their registers to pieces.
     float4* earlier;
+    QuadFactors<Format> quad;
 
     template <int Groups>
     DEVICE void begin(uint8_t* shared) {
+        quad = QuadFactors<Format>(shared + kEarlierBytes);
         earlier = as<float4>(shared) + threadIdx.x / kLanes * kGroups * kLanes + lane_id();
 #pragma unroll
         for (int group = 0; group < Groups; ++group) {
@@ -188,14 +240,19 @@ struct GroupScaleLoop : Sm90Loop {
     }
 
     template <int Groups>
-    static DEVICE void multiply(const Block& stage, Sums* sums) {
-        PiecePipeline<Format, Mma, Groups>(stage, sums).run();
+    DEVICE void multiply(const Block& stage, Sums* sums) const {
+        PiecePipeline<Format, Mma, Groups>(stage, quad, sums).run();
     }
 };
 
+// Two limbs take less time than digits.
+template <class Format, int Limbs>
+using RunMma = std::conditional_t<
+    Format::kWgmmaLoop == WgmmaLoop::Halves, HalvesMma<Format>,
+    std::conditional_t<Format::kWgmmaLoop == WgmmaLoop::Digits && Limbs == MAX_LIMBS,
+                       DigitMma<Format>, LimbMma<Format, Limbs>>>;
+
 template <class Format, int Limbs>
 using ExactLoop =
-    std::conditional_t<kGrouped<Format>,
-                       GroupScaleLoop<Format, std::conditional_t<Format::kNarrow, DigitMma<Format>,
-                                                                 LimbMma<Format, Limbs>>>,
-                       RowScaleLoop<Format, Limbs>>;
+    std::conditional_t<Format::kWgmmaLoop == WgmmaLoop::RowScale, RowScaleLoop<Format, Limbs>,
+                       GroupScaleLoop<Format, RunMma<Format, Limbs>>>;

@@ -27,7 +27,9 @@ class RoundingLoop : public Sm90Loop {
 
     template <int Groups>
     DEVICE void finish(Sums* sums) const {
-        multiply_rows<Groups>(sums, {scales_[0].inverse(), scales_[1].inverse()});
+        if constexpr (kScales) {
+            multiply_rows<Groups>(sums, {scales_[0].inverse(), scales_[1].inverse()});
+        }
     }
 
     template <int Groups>
@@ -46,7 +48,7 @@ class RoundingLoop : public Sm90Loop {
             }
         }
         const auto widens = [&](int row) { return wider[row].exponent != scales_[row].exponent; };
-        if (__any_sync(kAllLanes, widens(0) || widens(1))) {
+        if (kScales && __any_sync(kAllLanes, widens(0) || widens(1))) {
             multiply_rows<Groups>(sums, {wider[0].factor() * scales_[0].inverse(),
                                          wider[1].factor() * scales_[1].inverse()});
             scales_[0] = wider[0];
@@ -57,13 +59,14 @@ class RoundingLoop : public Sm90Loop {
         uint32_t a[kStageTiles][2][kTileSteps][4];
 #pragma unroll
         for (int tile = 0; tile < kStageTiles; ++tile) {
-            const auto bytes = Format::unpack(tiles[tile].codes, tiles[tile].scales.sub_scales());
+            const auto operands =
+                Format::unpack(tiles[tile].codes, tiles[tile].scales.sub_scales());
 #pragma unroll
             for (int fragment = 0; fragment < kTileFragments; ++fragment) {
                 const int run = fragment / 2;
                 const int row = fragment % 2;
-                const uint2 halves = runs[tile][run][row].dequantize(
-                    bytes.step[operand_step(run)][fragment % 4], wider[row].factor());
+                const uint2 halves =
+                    runs[tile][run][row].dequantize(operands, fragment, wider[row].factor());
                 a[tile][0][fragment / 4][fragment % 4] = halves.x;
                 a[tile][1][fragment / 4][fragment % 4] = halves.y;
             }
@@ -89,9 +92,11 @@ class RoundingLoop : public Sm90Loop {
   private:
     // The runs of 16 columns in a tile.
     static constexpr int kTileRuns = kTileFragments / 2;
+    // F16 has none.
+    static constexpr bool kScales = Format::kRecordBytes > 0;
     // Unsigned codes are centred first, so that an offset cancels less of a rounded product.
     static constexpr int kCentre =
-        Format::kOffsetCols > 0 && !Format::kNarrow ? 1 << (Format::kBits - 1) : 0;
+        Format::kOffsetCols > 0 && Format::kOperandFactor == 1 ? 1 << (Format::kBits - 1) : 0;
 
     // A weight is its operand less `kCentre`, times `scale`, plus `offset`.
     struct Affine {
@@ -99,11 +104,22 @@ class RoundingLoop : public Sm90Loop {
         float offset;
 
         DEVICE float bound() const {
-            constexpr float kLargestOperand = 128;
+            constexpr float kLargestOperand = Format::kHalves ? 512 : 128;
             return fmaf(fabsf(scale), kLargestOperand, fabsf(offset));
         }
 
-        DEVICE uint2 dequantize(uint32_t bytes, float factor) const {
+        DEVICE uint2 dequantize(const HalfFragments& operands, int fragment, float factor) const {
+            const auto pair = [&](int index) {
+                const uint32_t halves = as<uint32_t>(operands.of[index])[fragment];
+                const uint32_t scales = pack_halves(scale * factor, scale * factor);
+                return kScales ? fma_halves(halves, scales, 0) : halves;
+            };
+            return {pair(0), pair(1)};
+        }
+
+        DEVICE uint2 dequantize(const Fragments<Format::kSteps>& operands, int fragment,
+                                float factor) const {
+            const uint32_t bytes = operands.step[operand_step(fragment / 2)][fragment % 4];
             const uint32_t zeros = pack_halves(kByteBias + kCentre, kByteBias + kCentre);
             const uint32_t scales = pack_halves(scale * factor, scale * factor);
             const uint32_t offsets =

@@ -41,7 +41,8 @@ struct Stage {
     static constexpr int kGroupBytes = Planes * kLimbPlaneBytes;
     static constexpr int kCodeBytes = kStageTiles * Format::kTileBytes;
     static constexpr int kRecords = Format::kGroupCols >= STAGE_COLS ? 1 : kStageTiles;
-    static constexpr int kScaleBytes = kGrouped<Format> ? kRecords * Format::kRecordBytes : 0;
+    static constexpr int kScaleBytes =
+        kGrouped<Format> && !Format::kSharedScale ? kRecords * Format::kRecordBytes : 0;
     static constexpr int kSumsBytes = kStageTiles * Source::kSumsTileBytes;
     static constexpr int kScalesOffset = WGMMA_WARPS * kCodeBytes;
     static constexpr int kSumsOffset = kScalesOffset + WGMMA_WARPS * kScaleBytes;
@@ -49,6 +50,7 @@ struct Stage {
         ceil_div(kSumsOffset + Groups * kSumsBytes, WGMMA_ATOM_BYTES) * WGMMA_ATOM_BYTES;
 
     const GemmParams& p;
+    const Work& work;
     const uint8_t* base;
     // Its number along the row, and the reader's among the block's row tiles.
     uint32_t stage;
@@ -111,19 +113,33 @@ struct Stage {
         return LaneCodes::read(base + offset + LaneCodes::lane_offset(), PlainLoad{});
     }
 
-    // A tile past the row's end has zeros for its scales, since stale ones may not be finite.
+    DEVICE bool has_tile(uint32_t tile) const {
+        return tile == 0 || stage * kStageTiles + tile < p.layout.col_tiles;
+    }
+
+    // Stale halves may not be finite.
     DEVICE Loaded read_tile(int tile) const {
+        return {Format::kHalves && !has_tile(tile) ? Codes<Format::kBits>{} : read_codes(tile),
+                read_scales(tile)};
+    }
+
+    // A tile past the row's end has zeros, since stale ones may not be finite.
+    DEVICE TileScales<Format, 2> read_scales(uint32_t tile) const {
         using Scales = TileScales<Format, 2>;
         const uint32_t row = 2 * quad_id();
         const uint32_t col_tile = stage * kStageTiles + tile;
+        if constexpr (Format::kSharedScale) {
+            // It is too small for a bulk copy.
+            const uint32_t own = work.first_row_tile(p) + min(row_tile, work.row_tiles(p) - 1);
+            const uint8_t* records = Format::records({p.layout, work.weights}, own);
+            return Scales::read(records + stage * Format::kRecordBytes, row, col_tile, ReadOnly{});
+        }
         const uint8_t* record = base + kScalesOffset + row_tile * kScaleBytes +
                                 record_index(p, tile) * Format::kRecordBytes;
-        const bool present =
-            tile == 0 || Format::kGroupCols >= STAGE_COLS || col_tile < p.layout.col_tiles;
-        return {read_codes(tile),
-                kGrouped<Format> && present
-                    ? Scales::read(record + Scales::row_offset(row), row, col_tile, PlainLoad{})
-                    : Scales{}};
+        const bool present = Format::kGroupCols >= STAGE_COLS || has_tile(tile);
+        return kGrouped<Format> && present
+                   ? Scales::read(record + Scales::row_offset(row), row, col_tile, PlainLoad{})
+                   : Scales{};
     }
 
     DEVICE const uint8_t* groups() const { return base + kGroupsOffset; }

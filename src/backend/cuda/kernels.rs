@@ -122,8 +122,6 @@ pub enum GemmKernels {
     Floats,
     /// Those for three limbs, which also take activations that have fewer.
     ThreeLimbs,
-    /// The same, except that the wgmma GEMM takes digits.
-    Narrow,
     /// Those for three limbs and for two.
     TwoLimbs,
     /// Also those for 4-bit tensor cores.
@@ -136,6 +134,7 @@ pub enum GemmKernels {
 pub struct Resident {
     pub coding: Coding,
     pub kernels: GemmKernels,
+    pub wgmma: WgmmaLoop,
     pub bits: u32,
     pub group_cols: u32,
     pub scale_bytes: u32,

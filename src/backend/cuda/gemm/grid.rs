@@ -19,6 +19,7 @@ pub(crate) struct Grid {
     pub launch: Launch<GemmParams>,
     pub row_blocks: usize,
     pub splits: usize,
+    pub split_stages: u32,
     pub blocks: usize,
 }
 
@@ -92,7 +93,7 @@ impl Gemm {
             let blocks: usize =
                 tokens.clone().map(|count| count.div_ceil(tile.tokens as usize)).sum();
             let tiles = blocks * self.layout.rows.div_ceil(tile.row_tiles * TILE_ROWS) as usize;
-            let (stages, _) = self.best_split(tiles, capabilities);
+            let stages = self.split_time(tiles, self.best_split(tiles, capabilities), capabilities);
             stages * tokens.map(|count| tile.stage_cost(count)).sum::<usize>() / blocks
         };
         let tile = covering.candidates().min_by_key(time).unwrap_or(covering);
@@ -108,7 +109,9 @@ impl Gemm {
         let row_blocks = (self.layout.rows as usize).div_ceil(self.block_shape().0);
         let tiles = row_blocks * self.token_blocks;
         let tiled = matches!(self.kernel.1, Tiling::Sm80 | Tiling::Sm90(_));
-        let splits = if tiled { self.best_split(tiles, capabilities).1 } else { 1 };
+        let stages = self.layout.stages();
+        let split_stages = if tiled { self.best_split(tiles, capabilities) } else { stages };
+        let splits = stages.div_ceil(split_stages) as usize;
         let blocks = tiles * splits;
         let looping = matches!(self.kernel.1, Tiling::Sm90(_));
         // Each looping block needs scratch for its outliers' sums, which are half as wide.
@@ -118,21 +121,30 @@ impl Gemm {
             self.kernel.0.on(if looping { looping_blocks(blocks, at_once) } else { blocks });
         launch.threads /= self.kernel.blocks_per_sm(&self.layout);
         launch.shared_bytes /= self.kernel.blocks_per_sm(&self.layout);
-        Grid { launch, row_blocks, splits, blocks }
+        Grid { launch, row_blocks, splits, split_stages, blocks }
     }
 
     /// Split-K divides the columns among blocks when whole tiles would leave multiprocessors idle.
-    /// Returns the time that the tiles then take, in stages, and the blocks for each.
-    fn best_split(&self, tiles: usize, capabilities: &Capabilities) -> (usize, usize) {
-        let splits = self.layout.segments().div_ceil(SPLIT_SEGMENTS) as usize;
+    /// Returns the stages of a block. The small blocks of `mma.sync` may take single segments.
+    fn best_split(&self, tiles: usize, capabilities: &Capabilities) -> u32 {
+        let stages = self.layout.stages();
+        let fewest = if self.kernel.1 == Tiling::Sm80 { 1 } else { SPLIT_SEGMENTS };
+        let fits = |&split_stages: &u32| {
+            // The outliers' sums take less than the room of one more split.
+            let rooms = tiles * (stages.div_ceil(split_stages) as usize + 1);
+            rooms * self.kernel.partial_bytes(&self.layout) <= capabilities.scratch.partials()
+        };
+        let split = (fewest..=SPLIT_SEGMENTS).rev().map(|each| each * self.layout.segment_stages());
+        let time = |&split_stages: &u32| self.split_time(tiles, split_stages, capabilities);
+        [stages].into_iter().chain(split.filter(fits)).min_by_key(time).unwrap_or(stages)
+    }
+
+    /// In stages.
+    fn split_time(&self, tiles: usize, split_stages: u32, capabilities: &Capabilities) -> usize {
+        let splits = self.layout.stages().div_ceil(split_stages) as usize;
         let resident =
             self.kernel.blocks_per_sm(&self.layout) as usize * capabilities.multiprocessors;
-        let waves = |blocks: usize| blocks.div_ceil(resident);
-        let split_stages = (SPLIT_SEGMENTS * self.layout.segment_stages()) as usize;
-        let whole = (waves(tiles) * (self.layout.stages() as usize + TILE_OVERHEAD), 1);
-        let split = (waves(tiles * splits) * (split_stages + SPLIT_OVERHEAD), splits);
-        // The outliers' sums take less than the room of one more split.
-        let bytes = tiles * (splits + 1) * self.kernel.partial_bytes(&self.layout);
-        if bytes <= capabilities.scratch.partials() { whole.min(split) } else { whole }
+        let overhead = if splits > 1 { SPLIT_OVERHEAD } else { TILE_OVERHEAD };
+        (tiles * splits).div_ceil(resident) * (split_stages as usize + overhead)
     }
 }

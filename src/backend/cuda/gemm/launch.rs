@@ -108,6 +108,11 @@ impl DeviceState {
             offset_cols: pass.offset_cols(),
             rows: pass.rows as u32,
             row_block_shift,
+            wave_rows: if on_host || places.is_some() {
+                0
+            } else {
+                pass.wave_rows(&self.capabilities)
+            },
             l2_prefetch: pass.gemms[0].l2_prefetch(cache_bytes),
             run_count: runs.len() as u32,
             runs: padded(runs),
@@ -144,6 +149,7 @@ impl DeviceState {
             segment_stages: layout.segment_stages(),
             segment_shift: grid::segment_warps(&layout).ilog2(),
             splits: grid.splits as u32,
+            split_stages: grid.split_stages,
             row_blocks: grid.row_blocks as u32,
             block_row_tiles: block_rows as u32 / TILE_ROWS,
             block_tokens: block_tokens as u32,

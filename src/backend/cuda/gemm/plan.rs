@@ -3,14 +3,15 @@
 use super::grid::{Choice, Tiling};
 use super::wgmma_tile::{MainLoop, WgmmaTile};
 use crate::address::Address;
-use crate::backend::cuda::kernels::{self, Capabilities, Coding, GemmKernels, Launch};
+use crate::backend::cuda::kernels::{self, Capabilities, GemmKernels, Launch};
 use crate::backend::cuda::params::*;
 use crate::backend::{Gemms, Job};
 use crate::settings::{MOST_EXACT_ROWS, Precision, Tier};
 
 /// The fewest columns of a row that are worth a quantize block of their own.
 const MIN_QUANTIZE_PART_COLS: usize = 1024;
-/// Up to here, reading activations through L1 beats staging them in shared memory.
+/// Up to here, reading activations through L1 beats staging them in shared memory. The narrow
+/// blocks of `mma.sync` take longer even than two such passes.
 const MAX_GEMV_TOKENS: usize = 4;
 /// Up to here the f32 GEMV beats a tile, which would be half empty.
 const MAX_F32_GEMV_TOKENS: usize = F32_TILE_TOKENS as usize / 2;
@@ -130,16 +131,18 @@ impl Planner<'_> {
         let s4 = s4 && self.precision == Precision::Int4 && available == GemmKernels::Int4;
         let two_limbs = matches!(self.precision, Precision::TwoLimbs | Precision::Int4)
             && matches!(available, GemmKernels::TwoLimbs | GemmKernels::Int4);
-        let hopper = tier == Tier::Wgmma && !halves;
-        let tiled =
-            tiled_mma && self.most_tokens > MAX_GEMV_TOKENS && layout.cols <= MAX_TILED_COLS;
+        let exact_loop = layout.resident().wgmma;
+        let hopper = tier == Tier::Wgmma && exact_loop != WgmmaLoop::None;
+        let quick_tiles = hopper || layout.has_wide_blocks();
+        let gemv_tokens = if quick_tiles { MAX_GEMV_TOKENS } else { 2 * MAX_GEMV_TOKENS };
+        let tiled = tiled_mma && self.most_tokens > gemv_tokens && layout.cols <= MAX_TILED_COLS;
         let rounds = tiled
             && hopper
             && self.precision == Precision::F16
             && self.most_tokens > MOST_EXACT_ROWS;
-        let main_loop = match layout.resident().coding {
+        let main_loop = match exact_loop {
             _ if rounds => MainLoop::Rounding,
-            Coding::Q8 | Coding::Q4 | Coding::Q2 => MainLoop::RowScale,
+            WgmmaLoop::RowScale => MainLoop::RowScale,
             _ => MainLoop::GroupScale,
         };
         let sm90 = Tiling::Sm90(WgmmaTile::covering(main_loop, self.most_tokens));
@@ -157,7 +160,7 @@ impl Planner<'_> {
         };
         let order = match (tiled, halves) {
             _ if rounds => Order::RoundedHalves,
-            (true, _) if hopper && available == GemmKernels::Narrow => Order::Digits,
+            (true, _) if hopper && exact_loop == WgmmaLoop::Digits && !two_limbs => Order::Digits,
             (true, true) => Order::SwizzledHalves,
             (true, false) => Order::SwizzledLimbs,
             (false, true) => Order::LaneHalves,
@@ -267,6 +270,16 @@ impl Pass {
         self.gemms.iter().fold(0, |all, gemm| all | gemm.layout.resident().offset_cols)
     }
 
+    fn threads_to_hold_row(&self) -> u32 {
+        let cols = self.gemms[0].layout.stages() * STAGE_COLS;
+        cols.div_ceil(QUANTIZE_THREAD_COLS).next_multiple_of(WARP_THREADS)
+    }
+
+    /// An SM has the registers of one largest block.
+    pub fn wave_rows(&self, capabilities: &Capabilities) -> u32 {
+        QUANTIZE_MAX_THREADS / self.threads_to_hold_row() * capabilities.multiprocessors as u32
+    }
+
     /// A block has just enough threads to hold its row.
     pub fn quantize_launch(
         &self,
@@ -275,10 +288,10 @@ impl Pass {
     ) -> Launch<QuantizeParams> {
         let copying = usize::from(self.gemms.iter().any(Gemm::has_job_table));
         let further = if l2_prefetch.pieces > 0 { L2_PREFETCH_BLOCKS as usize } else { copying };
-        let threads = (self.gemms[0].layout.stages() * STAGE_COLS).div_ceil(QUANTIZE_THREAD_COLS);
+        let threads = self.threads_to_hold_row();
         let held = threads <= QUANTIZE_MAX_THREADS;
         let kernel = if held { kernels::QUANTIZE } else { kernels::QUANTIZE_LONG };
-        let threads = threads.next_multiple_of(WARP_THREADS).min(QUANTIZE_MAX_THREADS);
+        let threads = threads.min(QUANTIZE_MAX_THREADS);
         Launch { threads, ..kernel.on((self.rows << row_block_shift) + further) }
     }
 }
@@ -316,7 +329,7 @@ mod tests {
 
     use super::*;
     use crate::backend::Weights;
-    use crate::backend::cuda::kernels::Kernel;
+    use crate::backend::cuda::kernels::{Coding, Kernel};
     use crate::backend::scratch::ScratchSizes;
     use crate::formats::{Format, Spec};
 

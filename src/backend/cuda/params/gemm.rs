@@ -23,7 +23,7 @@ pub const INLINE_JOBS: usize = 16;
 pub const MAX_JOB_TOKENS: usize = 512;
 /// A row's columns are summed in at most this many segments.
 pub const MAX_SEGMENTS: u32 = 8;
-/// Segments that one block takes when a tile's columns are split over blocks.
+/// The most segments that a block takes when a tile's columns are split over blocks.
 pub const SPLIT_SEGMENTS: u32 = 2;
 
 /// Floats that a thread of the quantize kernel keeps in registers.
@@ -92,6 +92,18 @@ pub enum Order {
     SwizzledHalves,
     RoundedHalves,
     Digits,
+}
+
+/// How the wgmma GEMM sums a format exactly. `kernels/gemm/sm90_exact_mma.cuh` describes the last three.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WgmmaLoop {
+    /// It has none.
+    None,
+    RowScale,
+    Limbs,
+    Digits,
+    Halves,
 }
 
 /// Consecutive input rows that go to consecutive slots.
@@ -171,6 +183,8 @@ pub struct QuantizeParams {
     pub rows: u32,
     /// The log2 of the blocks for each row. Any further blocks copy the jobs and prefetch.
     pub row_block_shift: u32,
+    /// The rows that the GPU takes at once, or 0 if a block should not prefetch a later one.
+    pub wave_rows: u32,
     pub l2_prefetch: L2Prefetch,
     pub run_count: u32,
     pub runs: [QuantizeRun; INLINE_JOBS],
@@ -213,6 +227,8 @@ pub struct GemmParams {
     pub segment_shift: u32,
     /// Blocks that share a tile.
     pub splits: u32,
+    /// The stages of each.
+    pub split_stages: u32,
     pub row_blocks: u32,
     /// The shape of a tile.
     pub block_row_tiles: u32,
