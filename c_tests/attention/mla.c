@@ -159,6 +159,21 @@ SECTION(huge_masked_keys) {
     }
 }
 
+/* A head with a zero in the mask's column sees those tokens, by their other columns. */
+SECTION(a_mask_that_some_heads_ignore) {
+    for (int c = 0; c < COUNT_OF(CACHES); c++) {
+        Shape shape = *CACHES[c];
+        SCOPED(free_mla) Mla problem = random_mla(Q4, shape);
+        for (int pair = 0; pair < shape.S * shape.H; pair++) {
+            problem.q[pair * (shape.Q + shape.R) + shape.Q] = pair % 2;
+        }
+        for (int token = 1; token < shape.T; token += 3) {
+            problem.rope[token * shape.R] = -1e30f;
+        }
+        check_mla(&problem);
+    }
+}
+
 /* Spoils a value that only the last query may read, and checks the queries before it. */
 static void check_earlier_queries(Mla *problem, float *value, float poison) {
     Mla earlier = query_range(problem, 0, problem->shape.S - 1);

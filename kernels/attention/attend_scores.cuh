@@ -18,6 +18,7 @@ class Scorer {
 
     static constexpr int kHalves = Team::kHalves;
     static constexpr bool kLatentOnWgmma = Team::Pipeline::kLatentOnWgmma;
+    static constexpr bool kUnsplitKeys = Team::Pipeline::kUnsplitKeys;
     static constexpr bool kSharedQueries = kLatentOnWgmma && Mma::kRounds;
 
     // The warp's columns of the queries that meet one tile.
@@ -64,7 +65,12 @@ class Scorer {
         if constexpr (Team::kAbsorbed) {
             value_queries_ = split_queries(queries.values);
         }
-        key_queries_ = split_queries(queries.keys);
+        if constexpr (kUnsplitKeys) {
+            rope_ = queries.keys;
+            key_queries_.factors[0] = p.scale;
+        } else {
+            key_queries_ = split_queries(queries.keys);
+        }
         if constexpr (kSharedQueries) {
             share(key_queries_, shared().keys);
             share(value_queries_, shared().values);
@@ -180,7 +186,9 @@ class Scorer {
         typename Products::Sums latent;
         const auto start = [&](auto& rope_queries, auto& latent_queries) {
             wgmma_begin();
-            Products::start_scores(rope, rope_queries, stage.keys, first_octet<Keys>());
+            if constexpr (!kUnsplitKeys) {
+                Products::start_scores(rope, rope_queries, stage.keys, first_octet<Keys>());
+            }
             Products::start_scores(latent, latent_queries, stage.values, first_octet<Values>());
         };
         if constexpr (kSharedQueries) {
@@ -188,10 +196,16 @@ class Scorer {
         } else {
             start(key_queries_.steps, value_queries_.steps);
         }
-        wgmma_finish();
+        wgmma_commit();
         Scores major;
         Scores minor;
-        Products::take_scores(major, minor, rope);
+        if constexpr (kUnsplitKeys) {
+            Products::rope_scores(major, minor, rope_.rows[0], stage.keys, first_octet<Keys>());
+        }
+        wgmma_await<0>();
+        if constexpr (!kUnsplitKeys) {
+            Products::take_scores(major, minor, rope);
+        }
         add_scaled_scores(scores, major, minor, key_queries_, stage.keys);
         Products::take_scores(major, minor, latent);
         add_scaled_scores(scores, major, minor, value_queries_, stage.values);
@@ -246,4 +260,6 @@ class Scorer {
     Queries<Keys> key_queries_;
     // Only in absorbed attention.
     Queries<Values> value_queries_;
+    // Only for unsplit keys.
+    QueryPairs<Keys> rope_;
 };

@@ -31,6 +31,8 @@ class KvPipeline {
         Part != Role::kAny && KeyWidth != ValueWidth && !Operands<Element>::kBf16;
     static constexpr bool kOnWgmma =
         kLatentOnWgmma || (Part != Role::kAny && ValueWidth <= ATTEND_WARP_COLS);
+    // See `LatentProducts::rope_scores`.
+    static constexpr bool kUnsplitKeys = kLatentOnWgmma && Operands<Element>::kPlanes > 1;
     static constexpr TileForm kForm = kLatentOnWgmma ? TileForm::kLatent
                                       : kOnWgmma     ? TileForm::kSwizzled
                                                      : TileForm::kPadded;
@@ -173,7 +175,9 @@ class KvPipeline {
             float factor = 1.0f;
             bool finite;
             if constexpr (kSplits) {
-                factor = HalfScale{}.including(stage.keys.split(token)).inverse();
+                if constexpr (!kUnsplitKeys) {
+                    factor = HalfScale{}.including(stage.keys.split(token)).inverse();
+                }
                 const float amax = stage.values.split(token);
                 stage.values.set_factor(token, HalfScale{}.including(amax).inverse());
                 finite = amax < INFINITY;

@@ -154,6 +154,13 @@ class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile
         return b;
     }
 
+    // For swizzled f32 that has not been split: the lane's two columns of an octet.
+    DEVICE float2 unsplit_pair(uint32_t token, uint32_t octet) const {
+        static_assert(kSwizzled && kOctets == kPanelOctets);
+        const uint4& vec4 = rows_[quad_lane() / 2 * Tokens + token][(octet ^ token) % kPanelOctets];
+        return as<float2>(&vec4)[quad_lane() % 2];
+    }
+
     // For `wgmma`: a plane from a token and an octet on.
     DEVICE SharedOperand operand(int plane, int token, uint32_t octet) const {
         return SharedOperand(rows_, WGMMA_ATOM_BYTES, kPanelBytes) +

@@ -79,6 +79,28 @@ struct LatentProducts {
         }
     }
 
+    // The rotary part of an f32 cache is where hosts put masks. A scale for each token would cost
+    // its other columns their bits, so a warp multiplies these as tf32.
+    template <int Tiles, int Octets, class Tile>
+    static DEVICE void rope_scores(float (&major)[Tiles][4], float (&minor)[Tiles][4],
+                                   const float2 (&query)[Octets], const Tile& keys,
+                                   uint32_t octet) {
+        float sums[Tiles][4] = {};
+#pragma unroll
+        for (int i = 0; i < Octets * Tiles; ++i) {
+            const float2 q = query[i / Tiles];
+            const float4 a = {tf32_high(q.x), tf32_low(q.x), tf32_high(q.y), tf32_low(q.y)};
+            const float2 key = keys.unsplit_pair(i % Tiles * 8 + quad_id(), octet + i / Tiles);
+            mma_tf32(sums[i % Tiles], a, {tf32_low(key.x), tf32_low(key.y)});
+            mma_tf32(sums[i % Tiles], a, {tf32_high(key.x), tf32_high(key.y)});
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * Tiles; ++i) {
+            major[i / 4][i % 4] = sums[i / 4][i % 2];
+            minor[i / 4][i % 4] = sums[i / 4][2 + i % 2];
+        }
+    }
+
     // Once they have arrived.
     template <int Tiles>
     static DEVICE void take_scores(float (&major)[Tiles][4], float (&minor)[Tiles][4], Sums& sums) {

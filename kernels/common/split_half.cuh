@@ -113,14 +113,19 @@ DEVICE void split_mma(float (&c)[4], const SplitVec4& a, uint4 b) {
     mma_f16(c, a.high, b.x, b.y);
 }
 
-// c[16 x 8] += a[16 x 8] * b[8 x 8], split likewise into tf32 parts, which have f32's range.
-DEVICE void split_mma_tf32(float (&c)[4], float4 a, float2 b) {
+// The same parts for tf32, which has f32's range.
+DEVICE float tf32_high(float value) {
     constexpr uint32_t kTf32Bits = 0xffffe000;
-    const auto high = [](float value) {
-        return __uint_as_float(__float_as_uint(value) & kTf32Bits);
-    };
-    const auto low = [&](float value) { return value - high(value); };
-    mma_tf32(c, each_of(a, low), {high(b.x), high(b.y)});
-    mma_tf32(c, each_of(a, high), {low(b.x), low(b.y)});
-    mma_tf32(c, each_of(a, high), {high(b.x), high(b.y)});
+    return __uint_as_float(__float_as_uint(value) & kTf32Bits);
+}
+
+DEVICE float tf32_low(float value) { return value - tf32_high(value); }
+
+// c[16 x 8] += a[16 x 8] * b[8 x 8].
+DEVICE void split_mma_tf32(float (&c)[4], float4 a, float2 b) {
+    const float4 high = each_of(a, [](float value) { return tf32_high(value); });
+    const float4 low = each_of(a, [](float value) { return tf32_low(value); });
+    mma_tf32(c, low, {tf32_high(b.x), tf32_high(b.y)});
+    mma_tf32(c, high, {tf32_low(b.x), tf32_low(b.y)});
+    mma_tf32(c, high, {tf32_high(b.x), tf32_high(b.y)});
 }
