@@ -84,6 +84,12 @@ impl Gemm {
         self.kernel.block_shape(&self.layout)
     }
 
+    /// Gives the next token blocks to one of the jobs.
+    pub(super) fn give_blocks(&mut self, index: usize) {
+        self.jobs[index].first_block = self.token_blocks as u16;
+        self.token_blocks += usize::from(self.jobs[index].tokens).div_ceil(self.block_shape().1);
+    }
+
     /// For a GEMM that is launched with the jobs that it has. A few tiles beyond a whole wave cost
     /// another wave, so smaller ones may finish sooner. No bit depends on their shape.
     pub fn fill_waves(&mut self, capabilities: &Capabilities) {
@@ -99,9 +105,8 @@ impl Gemm {
         let tile = covering.candidates().min_by_key(time).unwrap_or(covering);
         self.kernel = Choice(kernel, Tiling::Sm90(tile));
         self.token_blocks = 0;
-        for job in &mut self.jobs {
-            job.first_block = self.token_blocks as u16;
-            self.token_blocks += usize::from(job.tokens).div_ceil(tile.tokens as usize);
+        for index in 0..self.jobs.len() {
+            self.give_blocks(index);
         }
     }
 
@@ -128,7 +133,11 @@ impl Gemm {
     /// Returns the stages of a block. The small blocks of `mma.sync` may take single segments.
     fn best_split(&self, tiles: usize, capabilities: &Capabilities) -> u32 {
         let stages = self.layout.stages();
-        let fewest = if self.kernel.1 == Tiling::Sm80 { 1 } else { SPLIT_SEGMENTS };
+        // A wide block loads whole rounds, which the layout pads as counted from a row's start.
+        let round_stages = MMA_WIDE_ROUND_TILES * TILE_COLS / STAGE_COLS;
+        let cuts_rounds = self.layout.has_wide_blocks()
+            && !self.layout.segment_stages().is_multiple_of(round_stages);
+        let fewest = if self.kernel.1 == Tiling::Sm80 && !cuts_rounds { 1 } else { SPLIT_SEGMENTS };
         let fits = |&split_stages: &u32| {
             // The outliers' sums take less than the room of one more split.
             let rooms = tiles * (stages.div_ceil(split_stages) as usize + 1);

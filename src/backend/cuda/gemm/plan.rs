@@ -173,7 +173,6 @@ impl Planner<'_> {
         let room = self.capabilities.scratch.activations();
         let max_groups = (room / group_bytes(order, &layout).iter().sum::<usize>()).max(1);
         let piece_tokens = MAX_JOB_TOKENS.min(max_groups * GROUP_TOKENS as usize);
-        let block_tokens = kernel.block_shape(&layout).1;
         let mut index = None;
         for job in jobs {
             for start in (0..job.rows).step_by(piece_tokens) {
@@ -188,12 +187,12 @@ impl Planner<'_> {
                 let gemm = &mut pass.gemms[found];
                 gemm.jobs.push(GemmJob {
                     weights: job.weights.address.0,
-                    first_block: gemm.token_blocks as u16,
+                    first_block: 0,
                     first_group,
                     output_row: (job.output_row + start) as u16,
                     tokens: tokens as u16,
                 });
-                gemm.token_blocks += tokens.div_ceil(block_tokens);
+                gemm.give_blocks(gemm.jobs.len() - 1);
             }
         }
     }
@@ -411,6 +410,17 @@ mod tests {
             passes(&jobs[..1], Tier::Wgmma)[0].gemms[0].grid(&capabilities).splits
         });
         assert_eq!(splits, [4, 1]);
+    }
+
+    #[test]
+    fn no_split_of_a_wide_block_loads_past_the_padding() {
+        for cols in (TILE_COLS..20_000).step_by(TILE_COLS as usize) {
+            let jobs = pairs(&[(Q4, 16)], cols as usize, 16);
+            let gemm = &passes(&jobs[..1], Tier::Mma)[0].gemms[0];
+            let grid = gemm.grid(&Capabilities::of_tier(Tier::Mma));
+            let last_start = (grid.splits as u32 - 1) * grid.split_stages * STAGE_COLS;
+            assert_eq!(last_start % (MMA_WIDE_ROUND_TILES * TILE_COLS), 0, "I={cols}");
+        }
     }
 
     #[test]
