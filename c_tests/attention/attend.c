@@ -220,16 +220,20 @@ SECTION(wide_blocks) {
 }
 
 /* Returns the error against the default precision. */
-static double error_under_f16(Design d, Turn turn) {
-    SCOPED(free_batch) Batch batch = random_batch(d, &turn, 1);
-    SCOPED(free_placed_batch) PlacedBatch placed = place_batch(&batch, TOKENS_FIRST, 16);
+static double batch_error_under_f16(const Batch *batch) {
+    SCOPED(free_placed_batch) PlacedBatch placed = place_batch(batch, TOKENS_FIRST, 16);
     AUTO_FREE float *exact = run_attend(placed.call);
     set_option("COLI_CUDA_F16", "1");
     AUTO_FREE float *got = run_attend(placed.call);
     set_option("COLI_CUDA_F16", NULL);
-    size_t rows = (size_t)turn.queries * d.H;
-    AUTO_FREE double *want = widen(exact, rows * output_width(d));
-    return check_close(got, want, rows, output_width(d), F16_TOLERANCE);
+    size_t rows = (size_t)batch->queries * batch->d.H;
+    AUTO_FREE double *want = widen(exact, rows * output_width(batch->d));
+    return check_close(got, want, rows, output_width(batch->d), F16_TOLERANCE);
+}
+
+static double error_under_f16(Design d, Turn turn) {
+    SCOPED(free_batch) Batch batch = random_batch(d, &turn, 1);
+    return batch_error_under_f16(&batch);
 }
 
 SECTION(the_f16_setting_rounds_only_prompts) {
@@ -276,6 +280,23 @@ SECTION(long_contexts_do_not_drift) {
     if (runs_full_size("long contexts")) {
         static const Design DESIGNS[] = {SHAPE(2, 1, 64, 64), SHAPE(2, 1, 16, 64, 16, 16)};
         for_each_type(DESIGNS, COUNT_OF(DESIGNS), check_dominant_token);
+    }
+}
+
+/* With values of one sign, the errors of rounding cancel and those of truncated sums add up. */
+static void check_rounded_drift(Design d, Turn turn) {
+    SCOPED(free_batch) Batch batch = random_batch(d, &turn, 1);
+    for (size_t i = 0; i < (size_t)batch.history * d.Hkv * d.value_width; i++) {
+        batch.values[i] = fabsf(batch.values[i]);
+    }
+    CHECK(batch_error_under_f16(&batch) <= F16_TOLERANCE / 4);
+}
+
+SECTION(rounded_long_contexts_do_not_drift) {
+    if (runs_full_size("long contexts")) {
+        check_rounded_drift((Design){64, 1, 64, 64, .element = F16_CACHE}, (Turn){256, 1 << 19});
+        check_rounded_drift((Design){64, 1, 64, 512, 16, 16, .element = F16_CACHE},
+                            (Turn){128, 40000});
     }
 }
 

@@ -6,7 +6,8 @@
 // rest. Without `wgmma`, the absorbed form of an f32 cache takes `attend_sliced.cuh` instead.
 //
 // A tile's weighted sums start from zero and are added in f32, because tensor cores truncate their
-// sums and a long chain would drift.
+// sums and a long chain would drift. The rounding kernels chain a whole split, which the host
+// bounds.
 #pragma once
 
 #include "attention/attend_scores.cuh"
@@ -289,7 +290,7 @@ class AttendSm80 {
         return merged;
     }
 
-    // A rounded row is one split, since its bits need not be those of decode.
+    // A rounded row without pieces is one split, since its bits need not be those of decode.
     DEVICE void store_rows() const {
 #pragma unroll(Mma::kRounds ? Halves : 1)
         for (int half = 0; half < Halves; ++half) {

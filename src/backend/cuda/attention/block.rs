@@ -60,6 +60,8 @@ pub(super) struct Block {
     /// The rows that each query takes.
     pub query_rows: usize,
     pub on_tensor_cores: bool,
+    /// Whether it rounds its operands, under `COLI_CUDA_F16`.
+    pub rounds: bool,
     /// 0 if the cache goes straight to registers.
     pub stages: usize,
     /// Blocks that divide the columns of a value.
@@ -102,6 +104,7 @@ impl Block {
             rows: warps * SIMT_WARP_ROWS as usize,
             query_rows: shape.group,
             on_tensor_cores: false,
+            rounds: false,
             stages: 0,
             value_blocks: shape.value_width.div_ceil(MAX_HEAD_WIDTH as usize),
         }
@@ -121,6 +124,7 @@ impl Block {
             rows,
             query_rows: shape.group.next_multiple_of(rows),
             on_tensor_cores: true,
+            rounds: false,
             stages: 0,
             value_blocks: 1,
         }
@@ -152,6 +156,7 @@ impl Block {
             rows: teams * team_rows,
             query_rows: shape.group,
             on_tensor_cores: true,
+            rounds,
             stages,
             value_blocks: 1,
         }
@@ -208,6 +213,7 @@ impl Block {
             rows: if few { FEW_ROWS } else { teams * TILE_ROWS as usize },
             query_rows: shape.group,
             on_tensor_cores: true,
+            rounds,
             stages,
             value_blocks: 1,
         }

@@ -14,6 +14,9 @@ use crate::settings::MOST_EXACT_ROWS;
 const STEP_TOKENS: usize = SPLIT_STEP_TOKENS as usize;
 /// The steps in a split. Fewer would make a prompt spend its time on merging.
 const USUAL_SPLIT_STEPS: usize = 4;
+/// The same for a prompt whose bits need not be those of decode. Its split is one chain of MMAs,
+/// whose truncation adds up.
+const ROUNDED_SPLIT_STEPS: usize = 512;
 /// A short context still gets this many splits, since decode waits for the longest one.
 const SHORT_SPLITS: usize = 16;
 /// The splits of all key heads of one query, if it sees enough tokens. They fill a large GPU.
@@ -195,6 +198,9 @@ impl Plan {
         if shape.streamed || (splits > 1 && plan.unsplit_blocks(shape.queries) < enough) {
             let many = shape.streamed && shape.queries > STREAMED_PIECES;
             plan.pieces_per_row = if many { splits.min(STREAMED_PIECES) } else { splits };
+        } else if block.rounds && shape.visible > ROUNDED_SPLIT_STEPS * STEP_TOKENS {
+            plan.rule = SplitRule { usual_steps: ROUNDED_SPLIT_STEPS, short_splits: 1, ..rule };
+            plan.pieces_per_row = plan.rule.most_splits(&shape);
         } else {
             plan.block = Block::new(&shape, rows, true, capabilities);
         }
@@ -322,6 +328,17 @@ mod tests {
         assert_eq!(plan(GLM, Tier::Wgmma).attend(1).launch.blocks, 128);
         for shape in [LLAMA, GLM] {
             assert!(plan(Shape { queries: 512, ..shape }, Tier::Wgmma).merge(512).is_none());
+        }
+    }
+
+    #[test]
+    fn a_rounded_prompt_is_split_only_in_a_long_context() {
+        for shape in [LLAMA, GLM] {
+            let pieces = [16_384, 16_385, 131_072].map(|visible| {
+                let prompt = Shape { queries: 512, may_round: true, visible, ..shape };
+                plan(prompt, Tier::Wgmma).pieces_per_row
+            });
+            assert_eq!(pieces, [0, 2, 8]);
         }
     }
 
