@@ -38,10 +38,10 @@ __device__ __align__(16) float zero_row[MAX_HEAD_WIDTH];
 // Whether a cache's rows are aligned and made of whole slices, and how they are found.
 enum RowLayout { kContiguousSlices, kPagedSlices, kAnyRows };
 
-// With `SharedSums`, the sums of earlier splits wait in shared memory, and otherwise in local
-// memory.
-template <int Heads, bool SharedSums>
+template <int Heads>
 class AttendSliced {
+    // Whether the sums of earlier splits fit shared memory. Otherwise they wait in local memory.
+    static constexpr bool kSharedSums = Heads == 16;
     // MMA tiles of 16 heads. A lane holds every eighth head, from its quad's number on.
     static constexpr int kTiles = Heads / 16;
     static constexpr int kLaneHeads = Heads / 8;
@@ -88,7 +88,7 @@ class AttendSliced {
         }
         Merged local;
         Merged* merged =
-            SharedSums ? as<Merged>(parked + kAttendWarps) + threadIdx.x : in_local_memory(&local);
+            kSharedSums ? as<Merged>(parked + kAttendWarps) + threadIdx.x : in_local_memory(&local);
         AttendSliced block(p, work, shared, parked[threadIdx.x / kLanes], *merged);
         block.attend();
         if (p.pieces_per_row == 0) {
@@ -496,6 +496,6 @@ class AttendSliced {
 };
 
 KERNEL(attend_sliced_16, AttentionParams, ATTEND_THREADS,
-       SLICED_SHARED_BYTES + SLICED_SUMS_BYTES + SUMS_PADDING_BYTES, 1, AttendSliced<16, true>::run)
+       SLICED_SHARED_BYTES + SLICED_SUMS_BYTES + SUMS_PADDING_BYTES, 1, AttendSliced<16>::run)
 KERNEL(attend_sliced_32, AttentionParams, ATTEND_THREADS, SLICED_SHARED_BYTES, 1,
-       AttendSliced<32, false>::run)
+       AttendSliced<32>::run)

@@ -3,7 +3,7 @@
 // A few lanes copy each token with `cp.async`, in octets of eight columns. Whatever must be done to
 // a token before the MMAs is done by those same lanes, in place, so it needs no barrier. f32 is
 // split into a high and a low plane of f16. Each token has its own scale, so an outlier costs no
-// other token any bits.
+// other token any bits. Only the rotary part of a `kLatent` stage stays f32.
 #pragma once
 
 #include "arch/cp_async.cuh"

@@ -1,5 +1,5 @@
-// GEMV, for up to four tokens, where reading the weights is all that takes time. Split-K within a
-// block.
+// GEMV, for so few tokens that reading the weights is all that takes time. A block takes up to four
+// of them, with split-K among its warps.
 //
 // A block's warps take the segments of as many row tiles as fit, and meet once, in shared memory,
 // to add them. Small blocks without a pipeline keep every SM full of loads whatever the matrix's

@@ -7,7 +7,7 @@
 //
 // A small matrix takes as long as one warp's chain of instructions after `pdl_wait`. So all warps
 // share the rounding, which goes ahead as if the row had no outliers and is repeated if it has, and
-// the epilogue's loads come before the main loop.
+// the scales, biases and residuals are loaded before the main loop.
 //
 // Matrices of different formats take a launch each. The first has waited for the input when it lets
 // the next start, so its siblings run beside it, and wait only before they store.
