@@ -25,16 +25,19 @@ DEVICE int limb_sum(const int (&sums)[Limbs][kLaneOutputs], int limb, int output
 struct NarrowCodes {
     static constexpr int kShift = 4;
 
-    // Makes operands of the codes themselves, and moves their factor and the limbs' unit to the
-    // scales.
-    template <class Factors>
-    static DEVICE void lower(Fragments<kTileSteps>& a, Factors& factors) {
+    // Makes operands of the codes themselves.
+    static DEVICE void lower(Fragments<kTileSteps>& a) {
         constexpr uint32_t kZeros = kByteSigns - (kByteSigns >> kShift);
         a = each_fragment<kTileSteps>([&](int fragment) {
             const uint32_t offset_codes =
                 (a.step[fragment / 4][fragment % 4] ^ kByteSigns) >> kShift;
             return (offset_codes + kZeros) ^ kByteSigns;
         });
+    }
+
+    // Moves the operands' factor and the limbs' unit to the scales.
+    template <class Factors>
+    static DEVICE void raise(Factors& factors) {
 #pragma unroll
         for (int i = 0; i < 2 * kTileSteps; ++i) {
             factors.of[i / 2][i % 2] *= (1 << kShift) * kTopLimbUnit;

@@ -107,21 +107,28 @@ struct GemmSm80 {
     // A warp's weights for one round. Each tile is replaced by the next round's once it is
     // unpacked.
     class Weights {
+        // A scale and an offset for every step are much work to decode, so a quad's lanes take one
+        // of the round's tiles each.
+        static constexpr bool kQuadScales = Format::kOffsetCols == kStepCols;
+        static_assert(!kQuadScales || kRoundTiles * kWarpTiles == 4);
+
       public:
         DEVICE Weights(const GemmParams& p, const Work& work, uint32_t warp)
             : policy_(p.read_once) {
-            const uint32_t first = work.first_stage(p) * kStageTiles;
-            const uint32_t end = min(work.end_stage(p) * kStageTiles, p.layout.col_tiles);
-#pragma unroll
-            for (int i = 0; i < kWarpTiles; ++i) {
+            const auto source = [&](uint32_t place, uint32_t i) -> TileLoader<Format, 2> {
                 // A row tile past the last repeats it, and is not stored.
                 const uint32_t row_tile = work.row_block * kRowTiles + warp * kWarpTiles + i;
-                sources_[i] = {{p.layout, work.weights},
-                               min(row_tile, row_tiles(p.layout) - 1),
-                               2 * quad_id(),
-                               first,
-                               end};
+                return {{p.layout, work.weights},
+                        min(row_tile, row_tiles(p.layout) - 1),
+                        2 * quad_id(),
+                        work.first_stage(p) * kStageTiles + place,
+                        min(work.end_stage(p) * kStageTiles, p.layout.col_tiles)};
+            };
+#pragma unroll
+            for (int i = 0; i < kWarpTiles; ++i) {
+                sources_[i] = source(0, i);
             }
+            own_source_ = source(quad_lane() / kWarpTiles, quad_lane() % kWarpTiles);
 #pragma unroll
             for (int place = 0; place < kRoundTiles; ++place) {
                 load(place);
@@ -132,21 +139,39 @@ struct GemmSm80 {
             next_round();
         }
 
+        DEVICE auto operands(int place, int i) const {
+            auto a = tiles_[place][i].template operands<Mma>();
+            if constexpr (Format::kNarrow) {
+                NarrowCodes::lower(a);
+            }
+            return a;
+        }
+
+        // For a whole warp, and for the round's tiles in order.
+        DEVICE RowFactors<Format> factors(int place, int i) {
+            if constexpr (!kQuadScales) {
+                return factors_of(tiles_[place][i]);
+            } else {
+                if (place == 0 && i == 0) {
+                    own_factors_ = factors_of(own_tile_);
+                }
+                return own_factors_.of_quad_lane(place * kWarpTiles + i);
+            }
+        }
+
         DEVICE void load(int place) {
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
                 if constexpr (kWide) {
-                    sources_[i].load_regardless(tiles[place][i], place, policy_);
+                    sources_[i].load_regardless(tiles_[place][i], place, policy_);
+                } else if constexpr (kQuadScales) {
+                    sources_[i].load_codes(tiles_[place][i], place, policy_);
                 } else {
-                    sources_[i].load(tiles[place][i], place, policy_);
+                    sources_[i].load(tiles_[place][i], place, policy_);
                 }
             }
-        }
-
-        DEVICE void prefetch(int round) {
-#pragma unroll
-            for (int i = 0; i < kWarpTiles; ++i) {
-                sources_[i].template prefetch<kRoundTiles>(round * kRoundTiles);
+            if (kQuadScales && place == 0) {
+                own_source_.load_scales(own_tile_, 0);
             }
         }
 
@@ -156,29 +181,45 @@ struct GemmSm80 {
                 // Loads without a condition must stay in the last round, which the layout pads.
                 sources_[i].advance(!kWide || sources_[i].left() > kRoundTiles ? kRoundTiles : 0);
             }
+            own_source_.advance(kRoundTiles);
             prefetch(kPrefetchRounds);
         }
 
-        Tile<Format, 2> tiles[kRoundTiles][kWarpTiles] = {};
-
       private:
+        static DEVICE RowFactors<Format> factors_of(const Tile<Format, 2>& tile) {
+            RowFactors<Format> factors = tile.factors();
+            if constexpr (Format::kNarrow) {
+                NarrowCodes::raise(factors);
+            }
+            return factors;
+        }
+
+        DEVICE void prefetch(int round) {
+#pragma unroll
+            for (int i = 0; i < kWarpTiles; ++i) {
+                sources_[i].template prefetch<kRoundTiles>(round * kRoundTiles);
+            }
+        }
+
         const CachePolicy policy_;
         TileLoader<Format, 2> sources_[kWarpTiles];
+        Tile<Format, 2> tiles_[kRoundTiles][kWarpTiles] = {};
+        // With `kQuadScales`, the lane's tile. Only its scales are loaded.
+        TileLoader<Format, 2> own_source_;
+        Tile<Format, 2> own_tile_ = {};
+        RowFactors<Format> own_factors_;
     };
 
     // Multiplies the round's `place`th tile.
     template <int Groups>
     static DEVICE void multiply(Weights& weights, int place, const uint8_t* round,
                                 Accumulator<Format, Planes> (&sums)[kWarpTiles][Groups]) {
-        decltype(weights.tiles[0][0].template operands<Mma>()) a[kWarpTiles];
+        decltype(weights.operands(0, 0)) a[kWarpTiles];
         RowFactors<Format> factors[kWarpTiles];
 #pragma unroll
         for (int i = 0; i < kWarpTiles; ++i) {
-            a[i] = weights.tiles[place][i].template operands<Mma>();
-            factors[i] = weights.tiles[place][i].factors();
-            if constexpr (Format::kNarrow) {
-                NarrowCodes::lower(a[i], factors[i]);
-            }
+            a[i] = weights.operands(place, i);
+            factors[i] = weights.factors(place, i);
         }
         if (!kWide) {
             weights.load(place);

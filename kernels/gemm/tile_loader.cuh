@@ -10,6 +10,19 @@ struct Tile {
         // For each step that a scale follows, and each row.
         float of[Format::kSteps][Rows];
         float offsets[kOffsetRuns<Format> > 0 ? kOffsetRuns<Format> : 1][Rows];
+
+        // For a whole warp.
+        DEVICE Factors of_quad_lane(int lane) const {
+            float values[sizeof(Factors) / sizeof(float)];
+            memcpy(values, this, sizeof values);
+#pragma unroll
+            for (float& value : values) {
+                value = __shfl_sync(kAllLanes, value, lane, 4);
+            }
+            Factors theirs;
+            memcpy(&theirs, values, sizeof theirs);
+            return theirs;
+        }
     };
 
     Codes<Format::kBits> codes;
@@ -93,19 +106,27 @@ class TileLoader {
                                        [=](auto* at) { return load_past_l1(at, policy); });
     }
 
-    // An absent tile has zeros for its scales, and keeps its codes if that makes them nothing.
-    DEVICE void load(Loaded& loaded, int ahead, CachePolicy policy) const {
-        const bool present = ahead < left();
-        if (present) {
+    // An absent tile keeps its codes if scales of zero make them nothing.
+    DEVICE void load_codes(Loaded& loaded, int ahead, CachePolicy policy) const {
+        if (ahead < left()) {
             load_regardless(loaded, ahead, policy);
         } else if (!Format::kHasZeroScale) {
             loaded.codes = {};
         }
+    }
+
+    // Those of an absent tile are zeros.
+    DEVICE void load_scales(Loaded& loaded, int ahead) const {
         loaded.scales = {};
-        if (kGrouped<Format> && present) {
+        if (kGrouped<Format> && ahead < left()) {
             loaded.scales =
                 TileScales<Format, Rows>::read(record(ahead), row_, tile_ + ahead, ReadOnly{});
         }
+    }
+
+    DEVICE void load(Loaded& loaded, int ahead, CachePolicy policy) const {
+        load_codes(loaded, ahead, policy);
+        load_scales(loaded, ahead);
     }
 
     // Asks L2 for a run of tiles and their scales, a line for each lane.
