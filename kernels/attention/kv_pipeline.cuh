@@ -60,7 +60,7 @@ class KvPipeline {
 
     // Starts the first copies. The first `row_warps` warps consume.
     DEVICE KvPipeline(const AttentionParams& p, const Work& work, Stage* stages, uint32_t warp,
-                      uint32_t row_warps)
+                      uint32_t row_warps, bool may_be_wide)
         : first_token(min(work.any.begin, work.any.end) / kTokens * kTokens),
           end_token(ceil_div(work.any.end, kTokens) * kTokens),
           p_(p),
@@ -72,6 +72,7 @@ class KvPipeline {
         first_turn_ = (warp - others) * kWarpTokens;
         turn_step_ = (warps - others) * kWarpTokens;
         lags_ = Part == Role::kConsumer && is_staggered() && warp >= row_warps / 2;
+        loads_late_ = Part == Role::kAny && !kSingleStage && may_be_wide && warp >= SM_SCHEDULERS;
         if (produces_) {
 #pragma unroll 1
             for (uint32_t tile = 0; !kSingleStage && tile < tiles_in_flight(); ++tile) {
@@ -104,7 +105,7 @@ class KvPipeline {
         if (!lags_ || token == first_token) {
             sync_block();
         }
-        if (!kSingleStage && produces_) {
+        if (!kSingleStage && produces_ && !loads_late_) {
             load();
         }
         return stages_[ready_];
@@ -113,9 +114,18 @@ class KvPipeline {
     // Called between a tile's scores and its softmax. With a stage to spare, half of the consumers
     // have their barrier here, so that on each scheduler one warp's softmax overlaps another's
     // MMAs.
-    DEVICE void midway(uint32_t token) const {
+    DEVICE void midway(uint32_t token) {
         if (lags_ && token + kTokens != end_token) {
             sync_block();
+        }
+        if (loads_late_ && !kSpareStage) {
+            load();
+        }
+    }
+
+    DEVICE void end_tile() {
+        if (loads_late_ && kSpareStage) {
+            load();
         }
     }
 
@@ -125,6 +135,8 @@ class KvPipeline {
     // The host gives all others at least two.
     static constexpr bool kSingleStage =
         Part == Role::kAny && 2 * sizeof(Stage) > ATTEND_SHARED_BYTES;
+    static constexpr bool kSpareStage =
+        ValueWidth <= ATTEND_WARP_COLS && 3 * sizeof(Stage) <= ATTEND_SHARED_BYTES;
     // The tokens that a warp handles in one turn.
     static constexpr int kWarpTokens = kLanes / Keys::kTokenLanes;
 
@@ -227,6 +239,9 @@ class KvPipeline {
     Stage* stages_;
     bool produces_;
     bool lags_;
+    // Where all warps produce, the second on each scheduler starts its copies later in the tile, so
+    // that its MMAs overlap the first one's address arithmetic. With a spare stage that is the end.
+    bool loads_late_;
     // The first token of the warp's first turn in a tile, and the tokens to its next turn.
     uint32_t first_turn_;
     uint32_t turn_step_;

@@ -200,7 +200,9 @@ impl Block {
         let sums_bytes = if specialized && merges { SPECIALIZED_SUMS_BYTES as usize } else { 0 };
         let other_bytes = score_bytes + sums_bytes + alignment as usize;
         let fitting = |bytes: usize| bytes.saturating_sub(other_bytes) / stage_bytes;
-        let wanted = fitting(wanted_bytes).clamp(MIN_STAGES, MAX_STAGES as usize);
+        // A wide block's later warps start their copies at the end of a tile, if it has a stage to spare.
+        let least = MIN_STAGES + usize::from(warps > SM_SCHEDULERS as usize);
+        let wanted = fitting(wanted_bytes).clamp(least, MAX_STAGES as usize);
         let stages = wanted.min(fitting(most_bytes as usize));
 
         let shared_bytes = stages * stage_bytes + other_bytes;

@@ -63,6 +63,8 @@ pub const WGMMA_STAGE_PADDING_BYTES: u32 = 2048;
 pub const LATENT_TEAM_WARPS: u32 = 2;
 pub const LATENT_SUMS_BYTES: u32 = 68 * 1024;
 pub const LATENT_QUERY_BYTES: u32 = 64 * (MMA_MAX_ROPE + MAX_HEAD_WIDTH) * 2;
+/// A block with more warps than this has two on a scheduler.
+pub const SM_SCHEDULERS: u32 = 4;
 pub const MAX_STAGES: u32 = 4;
 pub const SIMT_THREADS: u32 = 128;
 pub const SIMT_WARP_ROWS: u32 = 4;
