@@ -56,7 +56,8 @@ struct LatentProducts {
     // A lane's results for 32 tokens, or for both planes of 16.
     using Sums = float[4][4];
 
-    static constexpr int kValueOctets = kPanelOctets;
+    // As many as there are registers for.
+    static constexpr int kValueOctets = 2 * kPanelOctets / Mma::kPlanes;
 
     // For the warpgroup's half of a tile, which starts at `octet`.
     template <class Tile>

@@ -287,8 +287,8 @@ DEVICE void project_v_single(const AbsorbParams& p) {
     }
 }
 
-// The same on tensor cores, where a warp sums two chunks of all the block's rows. Blocks are small
-// enough for all to start beside the merge, and to fetch their weights before their input exists.
+// The same on tensor cores, where a warp sums two chunks of all the block's rows. It fetches its
+// weights before its input exists.
 DEVICE void project_v_single_mma(const AbsorbParams& p) {
     constexpr int kWarpChunks = 2;
     constexpr int kChunks = kWarpChunks * PROJECT_V_MMA_THREADS / kLanes;
@@ -336,6 +336,6 @@ KERNEL(project_v_one, AbsorbParams, PROJECTION_THREADS, 0, 2, project_v_single)
 KERNEL(project_v_many, AbsorbParams, F32_TILE_THREADS, 0, 2, project_v_batch<false>)
 #if __CUDA_ARCH__ >= 800
 KERNEL(absorb_q_mma, AbsorbParams, CODE_TILE_THREADS, 0, 2, absorb_q_batch<true>)
-KERNEL(project_v_one_mma, AbsorbParams, PROJECT_V_MMA_THREADS, 0, 4, project_v_single_mma)
+KERNEL(project_v_one_mma, AbsorbParams, PROJECT_V_MMA_THREADS, 0, 2, project_v_single_mma)
 KERNEL(project_v_mma, AbsorbParams, CODE_TILE_THREADS, 0, 2, project_v_batch<true>)
 #endif
