@@ -123,7 +123,7 @@ class Scorer {
         const auto load = [&](bool as_pairs) {
 #pragma unroll
             for (int i = 0; i < kHalves * kOctets; ++i) {
-                const int32_t col = Tile::column(i % kOctets, 0);
+                const int32_t col = i % kOctets * 8;
                 const float* source = starts[i / kOctets] + col;
                 const int32_t left = cols[i / kOctets];
                 float2& pair = pairs.rows[i / kOctets][i % kOctets];

@@ -270,7 +270,7 @@ class AttendSm80 {
             const int32_t left = p_.output_width - first_col;
 #pragma unroll
             for (int octet = 0; octet < kPieceOctets; ++octet) {
-                const int32_t col = Values::column(octet, 0);
+                const int32_t col = octet * 8;
                 if (col < left) {
                     *as<float2>(target + col) = split_sums(half, first + octet);
                 }
@@ -311,7 +311,7 @@ class AttendSm80 {
         const int32_t left = (work_.has_row(Team::lane_row(half)) ? width : 0) - lane_col();
 #pragma unroll
         for (int octet = 0; octet < kValueOctets; ++octet) {
-            const int32_t col = Values::column(octet, 0);
+            const int32_t col = octet * 8;
             const float2 pair = {place_of(merged.sums[octet / 2], octet % 2 * 2) * factor,
                                  place_of(merged.sums[octet / 2], octet % 2 * 2 + 1) * factor};
             // The absorbed form writes whole vec4s to scratch.

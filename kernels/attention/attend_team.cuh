@@ -47,7 +47,7 @@ struct AttendTeam {
     // The first of the lane's two columns in the warp's first octet.
     template <class Tile>
     static DEVICE uint32_t lane_col() {
-        return Tile::column(member() * (Tile::kOctets / kWarps), quad_lane() * 2);
+        return member() * (Tile::kOctets / kWarps) * 8 + quad_lane() * 2;
     }
 
     // Shared memory has the stages, the teams' partial scores, and then in a specialized block its

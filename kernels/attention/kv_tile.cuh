@@ -1,8 +1,8 @@
 // The keys or the values of a run of tokens in shared memory, as the B operands of MMAs.
 //
 // A few lanes copy each token with `cp.async`, in octets of eight columns. Whatever must be done to
-// a token before the MMAs is done by those same lanes, in place, so it needs no barrier. f32 is
-// split into a high and a low plane of f16. Each token has its own scale, so an outlier costs no
+// a token before the MMAs is done by those same lanes, in place, so it needs no block barrier. f32
+// is split into a high and a low plane of f16. Each token has its own scale, so an outlier costs no
 // other token any bits. Only the rotary part of a `kLatent` stage stays f32.
 #pragma once
 
@@ -11,8 +11,6 @@
 #include "arch/wgmma.cuh"
 #include "attention/mma_operands.cuh"
 
-// Aligned runs of this many octets hold the columns that their numbers suggest.
-constexpr int kRunOctets = 4;
 constexpr int kPanelOctets = 8;
 
 // Unlike `fmaxf`, this keeps a NaN.
@@ -43,16 +41,7 @@ class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile
     static constexpr int kOctets = Width / 8;
     static constexpr int kTokenLanes =
         Form == TileForm::kLatent ? kPanelOctets : ATTEND_THREADS / Tokens;
-
-    // An octet of f32 is a vec4 from each half of its run, so that each copy takes whole sectors,
-    // or lines. The order of columns reaches the bits, so only the absorbed form has longer runs.
-    static DEVICE uint32_t column(uint32_t octet, uint32_t index) {
-        if constexpr (kPlanes == 1) {
-            return octet * 8 + index;
-        }
-        constexpr uint32_t kRun = Form == TileForm::kLatent ? kPanelOctets : kRunOctets;
-        return (octet / kRun * 2 + index / 4) * kRun * 4 + octet % kRun * 4 + index % 4;
-    }
+    static_assert(kOctets % kTokenLanes == 0);
 
     // Starts the copy of a head of `width` elements. The other columns become zeros. `Aligned`
     // promises that the head is made of aligned pieces.
@@ -69,14 +58,20 @@ class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile
     // NaN.
     DEVICE float split(uint32_t token) {
         float4 vec4s[kLaneOctets][2];
-        float amax = 0.0f;
-        each_octet([&](int i) {
+        const auto read = [&](int i) {
 #pragma unroll
-            for (int plane = 0; plane < 2; ++plane) {
-                const float4 vec4 = *as<float4>(&piece(token, plane, i));
+            for (int half = 0; half < 2; ++half) {
+                vec4s[i][half] = unsplit_vec4(token, i, 2 * token_lane() + half);
+            }
+        };
+        float amax = 0.0f;
+        __syncwarp();
+        each_octet([&](int i) {
+            read(i);
+#pragma unroll
+            for (const float4 vec4 : vec4s[i]) {
                 amax = max_or_nan(amax, max_or_nan(max_or_nan(fabsf(vec4.x), fabsf(vec4.y)),
                                                    max_or_nan(fabsf(vec4.z), fabsf(vec4.w))));
-                vec4s[i][plane] = vec4;
             }
         });
 #pragma unroll
@@ -84,14 +79,20 @@ class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile
             amax = max_or_nan(amax, __shfl_xor_sync(kAllLanes, amax, offset));
         }
         const float factor = HalfScale{}.including(amax).factor();
-        // More are read again, since a producer has no registers to hold them.
-        constexpr bool kHeld = kLaneOctets <= 4;
+        // More are read again, one ahead, since a producer has no registers to hold them.
+        constexpr bool kHeld = kLaneOctets <= 2;
+        __syncwarp();
         if constexpr (!kHeld) {
-            __syncwarp();
+            read(0);
         }
         each_octet([&](int i) {
-            const float4 front = kHeld ? vec4s[i][0] : *as<float4>(&piece(token, 0, i));
-            const float4 back = kHeld ? vec4s[i][1] : *as<float4>(&piece(token, 1, i));
+            if constexpr (!kHeld) {
+                __syncwarp();
+                if (i + 1 < kLaneOctets) {
+                    read(i + 1);
+                }
+            }
+            const auto [front, back] = vec4s[i];
             const SplitVec4 halves =
                 SplitVec4::of({front.x, front.y, factor}, {front.z, front.w, factor},
                               {back.x, back.y, factor}, {back.z, back.w, factor});
@@ -154,11 +155,10 @@ class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile
         return b;
     }
 
-    // For swizzled f32 that has not been split: the lane's two columns of an octet.
+    // For f32 that has not been split: the lane's two columns of an octet.
     DEVICE float2 unsplit_pair(uint32_t token, uint32_t octet) const {
-        static_assert(kSwizzled && kOctets == kPanelOctets);
-        const uint4& vec4 = rows_[quad_lane() / 2 * Tokens + token][(octet ^ token) % kPanelOctets];
-        return as<float2>(&vec4)[quad_lane() % 2];
+        static_assert(kLaneOctets == 1);
+        return as<float2>(&unsplit_vec4(token, 0, 2 * octet + quad_lane() / 2))[quad_lane() % 2];
     }
 
     // For `wgmma`: a plane from a token and an octet on.
@@ -179,63 +179,83 @@ class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile
     }
 
   private:
-    static constexpr int kLaneOctets = ceil_div(kOctets, kTokenLanes);
+    static constexpr int kLaneOctets = kOctets / kTokenLanes;
+    static constexpr int kPieceCols = kPieceBytes / sizeof(Bits);
     static constexpr uint32_t kPanelBytes = kPlanes * Tokens * kPanelOctets * kPieceBytes;
 
     static DEVICE uint32_t token_lane() { return threadIdx.x % kTokenLanes; }
 
-    // A lane has every `kTokenLanes`th octet. `body` gets their count so far.
+    // A lane has an octet of each run of `kTokenLanes`. `body` gets the number of the run.
     template <int Unrolled = kLaneOctets, class Body>
     static DEVICE void each_octet(Body body) {
 #pragma unroll Unrolled
-        for (int i = 0; i < kLaneOctets; ++i) {
-            if (kOctets >= kTokenLanes || token_lane() < kOctets) {
-                body(i);
-            }
+        for (int run = 0; run < kLaneOctets; ++run) {
+            body(run);
         }
     }
 
-    // Of the lane's `i`th octet. Both are the first one's plus a constant.
-    static DEVICE uint32_t lane_column(int i, int index) {
-        return column(token_lane(), 0) + column(i * kTokenLanes, index);
-    }
-
-    DEVICE uint4& piece(uint32_t token, int plane, int i) {
+    // The address is that of the first run plus a constant.
+    template <class Rows>
+    static DEVICE auto& piece_of(Rows& rows, uint32_t token, uint32_t plane, int run,
+                                 uint32_t octet) {
         if constexpr (kSwizzled) {
-            const auto line = [](uint32_t octet) {
-                return octet / kPanelOctets * kPlanes * Tokens;
-            };
-            uint4* first =
-                &rows_[line(token_lane()) + token][(token_lane() ^ token) % kPanelOctets];
-            return first[(line(i * kTokenLanes) + plane * Tokens) * kPanelOctets];
+            const auto line = [](uint32_t at) { return at / kPanelOctets * kPlanes * Tokens; };
+            auto* first =
+                &rows[line(octet) + plane * Tokens + token][(octet ^ token) % kPanelOctets];
+            return first[line(run * kTokenLanes) * kPanelOctets];
         }
-        return (rows_[token] + token_lane())[plane * kOctets + i * kTokenLanes];
+        return (rows[token] + plane * kOctets + octet)[run * kTokenLanes];
     }
 
-    DEVICE void load_aligned(uint32_t token, const uint8_t* head, uint32_t width) {
-        const Bits* own = as<Bits>(head) + lane_column(0, 0);
-        const int32_t left = width - lane_column(0, 0);
-        each_octet([&](int i) {
+    DEVICE uint4& piece(uint32_t token, int plane, int run) {
+        return piece_of(rows_, token, plane, run, token_lane());
+    }
+
+    // Where a run's `index`th piece is copied to. An f32 run fills its room in both planes, so that
+    // each copy takes whole lines. Neighbours trade places in every other line, which lets a lane
+    // read the two of its octet without bank conflicts.
+    template <class Rows>
+    static DEVICE auto& landing(Rows& rows, uint32_t token, int run, uint32_t index) {
+        const uint32_t octet = index % kTokenLanes ^ index / kPanelOctets % kPlanes;
+        return piece_of(rows, token, index / kTokenLanes, run, octet);
+    }
+
+    DEVICE const float4& unsplit_vec4(uint32_t token, int run, uint32_t index) const {
+        return *as<float4>(&landing(rows_, token, run, index));
+    }
+
+    // `copy` gets each of the lane's pieces, and its column less that of the lane's first.
+    template <int Unrolled, class Copy>
+    DEVICE void each_piece(uint32_t token, Copy copy) {
+        each_octet<Unrolled>([&](int run) {
 #pragma unroll
             for (int plane = 0; plane < kPlanes; ++plane) {
-                const int32_t col = column(i * kTokenLanes, 4 * plane);
-                copy_piece_or_zeros(col < left, &piece(token, plane, i), own + col);
+                copy(&landing(rows_, token, run, plane * kTokenLanes + token_lane()),
+                     (run * kPlanes + plane) * kTokenLanes * kPieceCols);
             }
         });
     }
 
+    DEVICE void load_aligned(uint32_t token, const uint8_t* head, uint32_t width) {
+        const Bits* own = as<Bits>(head) + token_lane() * kPieceCols;
+        const int32_t left = width - token_lane() * kPieceCols;
+        each_piece<kLaneOctets>(token, [&](uint4* target, int32_t col) {
+            copy_piece_or_zeros(col < left, target, own + col);
+        });
+    }
+
     DEVICE void load_unaligned(uint32_t token, const uint8_t* head, uint32_t width) {
-        each_octet<1>([&](int i) {
+        each_piece<1>(token, [&](uint4* target, uint32_t offset) {
+            const uint32_t col = token_lane() * kPieceCols + offset;
             if constexpr (kPlanes == 1) {
-                const uint2 front = gather_vec4<Element>(head, lane_column(i, 0), width);
-                const uint2 back = gather_vec4<Element>(head, lane_column(i, 4), width);
-                piece(token, 0, i) = {front.x, front.y, back.x, back.y};
+                const uint2 front = gather_vec4<Element>(head, col, width);
+                const uint2 back = gather_vec4<Element>(head, col + 4, width);
+                *target = {front.x, front.y, back.x, back.y};
             } else {
 #pragma unroll
-                for (int index = 0; index < 8; ++index) {
-                    const uint32_t col = lane_column(i, index);
-                    float* target = as<float>(&piece(token, index / 4, i)) + index % 4;
-                    copy_word_or_zero(col < width, target, as<Bits>(head) + col);
+                for (int i = 0; i < kPieceCols; ++i) {
+                    copy_word_or_zero(col + i < width, as<float>(target) + i,
+                                      as<Bits>(head) + col + i);
                 }
             }
         });

@@ -12,7 +12,7 @@ struct WarpProducts {
     using A = typename Mma::A;
 
     // Several chains of MMAs at a time hide each other's latency.
-    static constexpr int kValueOctets = kRunOctets;
+    static constexpr int kValueOctets = 4;
 
     // For the tile's columns from an octet on. Both functions set their sums.
     template <int Tiles, int Steps, class Tile>
