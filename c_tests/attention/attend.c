@@ -294,7 +294,7 @@ static void check_rounded_drift(Design d, Turn turn) {
 
 SECTION(rounded_long_contexts_do_not_drift) {
     if (runs_full_size("long contexts")) {
-        check_rounded_drift((Design){64, 1, 64, 64, .element = F16_CACHE}, (Turn){256, 1 << 19});
+        check_rounded_drift((Design){64, 1, 64, 64, .element = F16_CACHE}, (Turn){256, 1 << 18});
         check_rounded_drift((Design){64, 1, 64, 512, 16, 16, .element = F16_CACHE},
                             (Turn){128, 40000});
     }

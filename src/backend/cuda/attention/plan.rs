@@ -201,11 +201,15 @@ impl Plan {
         } else if block.rounds && shape.visible > ROUNDED_SPLIT_STEPS * STEP_TOKENS {
             plan.rule = SplitRule { usual_steps: ROUNDED_SPLIT_STEPS, short_splits: 1, ..rule };
             plan.pieces_per_row = plan.rule.most_splits(&shape);
+            // The context may be far shorter than the cache, and then only rows fill the GPU.
+            if plan.unsplit_blocks(plan.fitting_queries(capabilities)) < enough {
+                let exact = Shape { may_round: false, ..shape };
+                return Self::with_block_rows(exact, most_rows, capabilities);
+            }
         } else {
             plan.block = Block::new(&shape, rows, true, capabilities);
         }
-        let floats = capabilities.scratch.kernels / size_of::<f32>();
-        let fitting = floats.checked_div(plan.offsets().end).unwrap_or(shape.queries).max(1);
+        let fitting = plan.fitting_queries(capabilities);
         let evenly = |count: usize, most: usize| count.div_ceil(count.div_ceil(most));
         plan.launch_queries = match shape.sequence_queries() {
             _ if shape.ragged => evenly(shape.queries, fitting),
@@ -213,6 +217,12 @@ impl Plan {
             each => evenly(each, fitting),
         };
         plan
+    }
+
+    /// The queries that scratch holds, while the plan is still that of one.
+    fn fitting_queries(&self, capabilities: &Capabilities) -> usize {
+        let floats = capabilities.scratch.kernels / size_of::<f32>();
+        floats.checked_div(self.offsets().end).unwrap_or(self.shape.queries).max(1)
     }
 
     /// The queries of each launch.
@@ -332,13 +342,14 @@ mod tests {
     }
 
     #[test]
-    fn a_rounded_prompt_is_split_only_in_a_long_context() {
+    fn a_rounded_prompt_is_split_in_a_long_cache_and_exact_in_a_huge_one() {
         for shape in [LLAMA, GLM] {
-            let pieces = [16_384, 16_385, 131_072].map(|visible| {
+            let plans = [16_384, 16_385, 131_072, 1 << 20].map(|visible| {
                 let prompt = Shape { queries: 512, may_round: true, visible, ..shape };
-                plan(prompt, Tier::Wgmma).pieces_per_row
+                let plan = plan(prompt, Tier::Wgmma);
+                (plan.block.rounds, plan.pieces_per_row)
             });
-            assert_eq!(pieces, [0, 2, 8]);
+            assert_eq!(plans, [(true, 0), (true, 2), (true, 8), (false, 0)]);
         }
     }
 
@@ -402,6 +413,17 @@ mod tests {
             let shape = Shape { visible: (shape.visible >> cut).max(1), windowed: false, ..shape };
             let (rule, seen) = (plan(shape, Tier::Mma).rule, shape.visible - less % shape.visible);
             prop_assert!(seen.div_ceil(rule.split_tokens(seen)) <= rule.most_splits(&shape));
+        }
+
+        #[test]
+        fn a_rounded_row_has_short_splits_and_scratch_for_them(shape in any_shape(), cut in 0..8u32) {
+            let visible = (shape.visible >> cut).max(1);
+            let shape = Shape { element: CacheType::F16, may_round: true, visible, ..shape };
+            let plan = plan(shape, Tier::Wgmma);
+            prop_assert!(plan.offsets().end * size_of::<f32>() <= ScratchSizes::FULL.kernels);
+            let chain = visible.div_ceil(plan.pieces_per_row.max(1));
+            let longest = (ROUNDED_SPLIT_STEPS * STEP_TOKENS).max(visible.div_ceil(HEAD_SPLITS.start));
+            prop_assert!(!plan.block.rounds || chain <= longest);
         }
 
         #[test]
