@@ -1,7 +1,7 @@
 // Absorbed attention over an f32 cache on `mma.sync` tensor cores, with online softmax and
 // split-KV, from sm_80 on. An f32 latent row serves only 32 heads at a time, so splitting it into
-// halves is a large part of the work, and the way through shared memory of `attend_sm80.cuh` is a
-// third slower.
+// halves is a large part of the work, and is done in registers. The `wgmma` tier takes
+// `attend_sm90.cuh` instead.
 //
 // A block takes one query and 16 or 32 heads, as the rows of its MMAs. Its eight warps divide the
 // cache by columns, 64 latent and 8 rope each. A warp multiplies its slice of 16 tokens with the

@@ -3,7 +3,7 @@
 //
 // The sums of 64 rows by 512 columns would leave no registers for those of earlier splits. So the
 // 64 rows of a `wgmma` are the high and the low parts of 32 queries or weights, and a lane adds its
-// two results. Rounded operands have one part and no splits, and do take 64 rows.
+// two results. Rounded operands have one part and merge no splits, and do take 64 rows.
 //
 // Those leave no registers for the queries, which then wait in shared memory. Both planes of an f32
 // cache meet the queries in one MMA.
