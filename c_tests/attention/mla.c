@@ -54,7 +54,10 @@ SECTION(odd_widths) {
 SECTION(projections_of_whole_tiles) {
     static const FormatId CHOICES[] = {Q8, Q4, Q4_G32, Q4_G64, Q4_G128};
     /* S, H, Q, R, V, K, T */
-    static const Shape SHAPES[] = {{3, 2, 288, 6, 80, 531, 9}, {37, 3, 64, 8, 144, 200, 40}};
+    static const Shape SHAPES[] = {{3, 2, 288, 6, 80, 531, 9},
+                                   {37, 3, 64, 8, 144, 200, 40},
+                                   {140, 2, 32, 100, 16, 130, 140},
+                                   {9, 2, 32, 6, 32, 50, 9}};
     for (int i = 0; i < COUNT_OF(CHOICES) * COUNT_OF(SHAPES); i++) {
         check_shape(CHOICES[i / COUNT_OF(SHAPES)], SHAPES[i % COUNT_OF(SHAPES)]);
     }

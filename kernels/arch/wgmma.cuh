@@ -3,8 +3,6 @@
 
 #include "arch/memory.cuh"
 
-constexpr uint32_t kWarpgroupWarps = 4;
-
 // Where an operand starts, and how far apart its atoms are.
 class SharedOperand {
   public:
@@ -12,9 +10,16 @@ class SharedOperand {
     // next 64 columns.
     DEVICE SharedOperand(const void* first, uint32_t stride, uint32_t panel_stride = kUnitBytes) {
         constexpr uint64_t kAddressMask = 0x3ffff;
-        constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
         bits = (shared_address(first) & kAddressMask) / kUnitBytes |
                panel_stride / kUnitBytes << 16 | uint64_t{stride / kUnitBytes} << 32 | kSwizzle128;
+    }
+
+    // Without a swizzle, it is matrices of 8 lines by 16 bytes, so far apart along K and along N.
+    static DEVICE SharedOperand of_matrices(const void* first, uint32_t k_stride,
+                                            uint32_t n_stride) {
+        SharedOperand operand(first, n_stride, k_stride);
+        operand.bits &= ~kSwizzle128;
+        return operand;
     }
 
     DEVICE SharedOperand operator+(uint32_t bytes) const {
@@ -27,7 +32,16 @@ class SharedOperand {
 
   private:
     static constexpr uint32_t kUnitBytes = 16;
+    static constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
 };
+
+// A swizzled operand of 16-bit values lies in panels of 64 columns, which are `panel_bytes` apart.
+constexpr int kPanelOctets = 8;
+
+// From an operand to the one that starts so many runs of 8 columns later.
+DEVICE uint32_t octet_offset(uint32_t octet, uint32_t panel_bytes) {
+    return octet / kPanelOctets * panel_bytes + octet % kPanelOctets * sizeof(uint4);
+}
 
 // The first address of dynamic shared memory at which an atom can start.
 DEVICE uint8_t* first_atom(void* shared) {

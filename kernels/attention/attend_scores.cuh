@@ -5,7 +5,7 @@
 #pragma once
 
 #include "arch/named_barrier.cuh"
-#include "attention/attend_team.cuh"
+#include "attention/query_lines.cuh"
 
 template <class Team>
 class Scorer {
@@ -52,9 +52,16 @@ class Scorer {
 
     static DEVICE LoadedQueries load_queries(const AttentionParams& p, const Work& work) {
         LoadedQueries queries;
+        const uint32_t offset = padded_to_vec4s(p.cache.keys.width);
+        if constexpr (kLatentOnWgmma) {
+            const QueryLines<Team, Keys> keys(work, 0, p.cache.keys.width);
+            const QueryLines<Team, Values> values(work, offset, p.cache.values.width);
+            keys.transpose(p, queries.keys.rows);
+            values.transpose(p, queries.values.rows);
+            return queries;
+        }
         queries.keys = load_pairs<Keys>(p, work, 0, p.cache.keys.width);
         if constexpr (Team::kAbsorbed) {
-            const uint32_t offset = padded_to_vec4s(p.cache.keys.width);
             queries.values = load_pairs<Values>(p, work, offset, p.cache.values.width);
         }
         return queries;

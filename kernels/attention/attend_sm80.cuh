@@ -87,8 +87,7 @@ class AttendSm80 {
         const uint32_t row_warps = Part == Role::kAny
                                        ? ceil_div(p_.block_rows.value, TILE_ROWS) * Team::kWarps
                                        : ATTEND_THREADS / kLanes;
-        Pipeline pipeline(p_, work_, Pipeline::stages_in(attend_shared), warp_, row_warps,
-                          Halves > 1);
+        Pipeline pipeline(p_, work_, Pipeline::stages_in(attend_shared), warp_, row_warps);
         Scorer<Team> scorer(p_, queries, warp_);
         const Tokens seen = begin_rows();
         for (uint32_t token = pipeline.first_token; token != pipeline.end_token; token += kTokens) {

@@ -32,7 +32,7 @@ DEVICE void attend_sm90(const AttentionParams& p) {
         Consumer::consume(p, work);
     } else {
         shrink_registers<kProducerRegisters>();
-        Producer pipeline(p, work, Producer::stages_in(attend_shared), warp, kRowWarps, true);
+        Producer pipeline(p, work, Producer::stages_in(attend_shared), warp, kRowWarps);
         for (uint32_t token = pipeline.first_token; token != pipeline.end_token;
              token += Producer::kTokens) {
             pipeline.next(token);

@@ -14,7 +14,7 @@ extern __shared__ uint4 attend_shared[];
 template <class Element, int KeyWidth, int ValueWidth, Role Part, int Halves>
 struct AttendTeam {
     using Mma = Operands<Element>;
-    using Pipeline = KvPipeline<Element, KeyWidth, ValueWidth, Part>;
+    using Pipeline = KvPipeline<Element, KeyWidth, ValueWidth, Part, (Halves > 1)>;
     using Products = std::conditional_t<
         Pipeline::kLatentOnWgmma, LatentProducts<Element>,
         std::conditional_t<Pipeline::kOnWgmma, WarpgroupProducts<Element>, WarpProducts<Element>>>;
@@ -35,11 +35,11 @@ struct AttendTeam {
 
     // A warpgroup multiplies the same columns, so there a team has a warp of each.
     static DEVICE uint32_t team(uint32_t warp = threadIdx.x / kLanes) {
-        return Pipeline::kLatentOnWgmma ? warp % kWarpgroupWarps : warp / kWarps;
+        return Pipeline::kLatentOnWgmma ? warp % WARPGROUP_WARPS : warp / kWarps;
     }
 
     static DEVICE uint32_t member(uint32_t warp = threadIdx.x / kLanes) {
-        return (Pipeline::kLatentOnWgmma ? warp / kWarpgroupWarps : warp) % kWarps;
+        return (Pipeline::kLatentOnWgmma ? warp / WARPGROUP_WARPS : warp) % kWarps;
     }
 
     static DEVICE uint32_t lane_row(int half) { return team() * kRows + half * 8 + quad_id(); }

@@ -12,4 +12,5 @@
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #include "attention/attend_sm90.cuh"
+#include "attention/mla_absorb_sm90.cuh"
 #endif

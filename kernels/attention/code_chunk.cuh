@@ -49,6 +49,16 @@ struct Bf16Parts {
     }
 };
 
+// Adds a chunk's sums to those before it. Only transposed ones have their `scales` already.
+template <bool Transposed>
+DEVICE void add_chunk_sums(float4& totals, float4 sums, float4 scales) {
+    const auto add = [](float total, float sum, float scale) {
+        return fmaf(sum, Transposed ? 1.0f : scale, total);
+    };
+    totals = {add(totals.x, sums.x, scales.x), add(totals.y, sums.y, scales.y),
+              add(totals.z, sums.z, scales.z), add(totals.w, sums.w, scales.w)};
+}
+
 // `ScaledHalves` may be 1 if it is transposed and all 64 columns share their scales.
 template <bool Transposed, int ScaledHalves = 2>
 class CodeChunk {
@@ -60,11 +70,15 @@ class CodeChunk {
 
         // The tile's first row is a multiple of 16. With `Transposed`, it has whole chunks.
         DEVICE Fetched(const Matrix& matrix, const F32Tile& tile, uint32_t first_term) {
+            // Columns past the row's end repeat its last ones.
+            const uint32_t first_col =
+                min(Transposed ? tile.first_output : first_term, matrix.layout.cols - 1);
 #pragma unroll
-            for (int i = 0; i < kChunkSteps * 2 * 4; ++i) {
-                const Place at(tile, first_term, i / 4);
-                raw[i / 4][i % 4] =
-                    Reader<Format, false>{matrix}.fetch(at.row / 4 * 4 + i % 4, at.col);
+            for (int i = 0; i < kChunkSteps * 2; ++i) {
+                const Place at(tile, first_term, i);
+                const uint32_t col = (first_col & -TILE_COLS) | at.col % TILE_COLS;
+                Format::fetch_pair(raw[i], matrix, at.row & ~3u, col);
+                Format::fetch_pair(raw[i] + 2, matrix, (at.row & ~3u) | 2, col);
             }
         }
     };
@@ -86,20 +100,40 @@ class CodeChunk {
             multiply(c, inputs, half);
 #pragma unroll
             for (int token = 0; token < 2; ++token) {
-                add_scaled(sums[token][half], outputs(c, half, token), 1.0f);
+                add_chunk_sums<Transposed>(sums[token][half], outputs(c, token),
+                                           output_scales(half));
             }
         }
     }
 
-    // For one query, given a vec4 of each step. Leaves the 64 sums at `sums`.
-    DEVICE void sum_query(const float4* inputs, float* sums) const {
+    // For one query, given a vec4 of each step. Leaves the 64 sums at `sums`, and unless it is
+    // transposed their scales at `scales`.
+    DEVICE void sum_query(const float4* inputs, float* sums, float* scales = nullptr) const {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             float c[2][4] = {};
             multiply(c, inputs, half);
             if (quad_lane() == 0) {
-                *as<float4>(sums + lane_output(half)) = outputs(c, half, 0);
+                *as<float4>(sums + lane_output(half)) = outputs(c, 0);
             }
+            if (!Transposed && quad_lane() == 1) {
+                *as<float4>(scales + lane_output(half)) = output_scales(half);
+            }
+        }
+    }
+
+    // Calls `use` with each of the lane's vec4s: its row and column in the chunk, its codes as
+    // bf16s, and its scale.
+    template <class Use>
+    DEVICE void each_vec4(Use use) const {
+        static_assert(!Transposed);
+#pragma unroll
+        for (int i = 0; i < kChunkSteps * 2 * 4; ++i) {
+            const int step = i / 8;
+            const int half = i / 4 % 2;
+            const uint32_t* a = a_[step][half][i % 4 / 2] + i % 2;
+            use(lane_output(half) + i % 4, lane_term(step), uint2{a[0], a[2]},
+                scales_[0][half][i % 4]);
         }
     }
 
@@ -152,8 +186,7 @@ class CodeChunk {
     DEVICE Bf16Parts split(float4 inputs, int step, int half) const {
         if constexpr (Transposed) {
             const float* scales = scales_[step][half % ScaledHalves];
-            inputs = {__fmul_rn(inputs.x, scales[0]), __fmul_rn(inputs.y, scales[1]),
-                      __fmul_rn(inputs.z, scales[2]), __fmul_rn(inputs.w, scales[3])};
+            inputs = times(inputs, {scales[0], scales[1], scales[2], scales[3]});
         }
         return Bf16Parts(inputs);
     }
@@ -170,12 +203,13 @@ class CodeChunk {
     }
 
     // Of the lane's first or second token.
-    DEVICE float4 outputs(const float (&c)[2][4], int half, int token) const {
-        const auto output = [&](int index) {
-            const float sum = c[index / 2][index % 2 * 2 + token];
-            return Transposed ? sum : __fmul_rn(sum, scales_[0][half][index]);
-        };
-        return {output(0), output(1), output(2), output(3)};
+    static DEVICE float4 outputs(const float (&c)[2][4], int token) {
+        return {c[0][token], c[0][2 + token], c[1][token], c[1][2 + token]};
+    }
+
+    DEVICE float4 output_scales(int half) const {
+        const float* scales = scales_[0][half % ScaledHalves];
+        return {scales[0], scales[1], scales[2], scales[3]};
     }
 
     // For each step and half: two MMAs, whose rows are the lane's four outputs.

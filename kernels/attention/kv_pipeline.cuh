@@ -17,7 +17,7 @@
 // What a warp does, where the code is compiled for it.
 enum class Role { kAny, kProducer, kConsumer };
 
-template <class Element, int KeyWidth, int ValueWidth, Role Part>
+template <class Element, int KeyWidth, int ValueWidth, Role Part, bool MayBeWide = true>
 class KvPipeline {
     static constexpr int kTokenBytes = (KeyWidth + ValueWidth) * sizeof(typename Element::Bits);
 
@@ -60,7 +60,7 @@ class KvPipeline {
 
     // Starts the first copies. The first `row_warps` warps consume.
     DEVICE KvPipeline(const AttentionParams& p, const Work& work, Stage* stages, uint32_t warp,
-                      uint32_t row_warps, bool may_be_wide)
+                      uint32_t row_warps)
         : first_token(min(work.any.begin, work.any.end) / kTokens * kTokens),
           end_token(ceil_div(work.any.end, kTokens) * kTokens),
           p_(p),
@@ -72,7 +72,7 @@ class KvPipeline {
         first_turn_ = (warp - others) * kWarpTokens;
         turn_step_ = (warps - others) * kWarpTokens;
         lags_ = Part == Role::kConsumer && is_staggered() && warp >= row_warps / 2;
-        loads_late_ = Part == Role::kAny && !kSingleStage && may_be_wide && warp >= SM_SCHEDULERS;
+        loads_late_ = Part == Role::kAny && !kSingleStage && MayBeWide && warp >= SM_SCHEDULERS;
         if (produces_) {
 #pragma unroll 1
             for (uint32_t tile = 0; !kSingleStage && tile < tiles_in_flight(); ++tile) {

@@ -11,8 +11,6 @@
 #include "arch/wgmma.cuh"
 #include "attention/mma_operands.cuh"
 
-constexpr int kPanelOctets = 8;
-
 // Unlike `fmaxf`, this keeps a NaN.
 DEVICE float max_or_nan(float a, float b) {
     float larger;
@@ -167,9 +165,8 @@ class alignas(Form != TileForm::kPadded ? WGMMA_ATOM_BYTES : kPieceBytes) KvTile
                (plane * Tokens + token) * sizeof(Row) + octet_offset(octet);
     }
 
-    // From an operand to the one that starts so many octets later.
     static DEVICE uint32_t octet_offset(uint32_t octet) {
-        return octet / kPanelOctets * kPanelBytes + octet % kPanelOctets * kPieceBytes;
+        return ::octet_offset(octet, kPanelBytes);
     }
 
     // Of the lane's token in place `index` of an MMA's result for 8 tokens from `token` on.

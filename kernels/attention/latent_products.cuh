@@ -17,7 +17,7 @@ class alignas(WGMMA_ATOM_BYTES) SharedQueries {
   public:
     // One warp's A operand for 16 columns from an even octet on.
     DEVICE void store(uint32_t octet, const uint32_t (&a)[4]) {
-        const uint32_t first_row = threadIdx.x / kLanes % kWarpgroupWarps * TILE_ROWS + quad_id();
+        const uint32_t first_row = threadIdx.x / kLanes % WARPGROUP_WARPS * TILE_ROWS + quad_id();
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const uint32_t piece = (octet + i / 2 ^ quad_id()) % kPanelOctets;
@@ -30,11 +30,11 @@ class alignas(WGMMA_ATOM_BYTES) SharedQueries {
     }
 
     static DEVICE uint32_t octet_offset(uint32_t octet) {
-        return octet / kPanelOctets * sizeof *words_ + octet % kPanelOctets * kPieceBytes;
+        return ::octet_offset(octet, sizeof *words_);
     }
 
   private:
-    uint32_t words_[Tile::kOctets / kPanelOctets][kWarpgroupWarps * TILE_ROWS][kPanelOctets][4];
+    uint32_t words_[Tile::kOctets / kPanelOctets][WARPGROUP_WARPS * TILE_ROWS][kPanelOctets][4];
 };
 
 template <class Element>

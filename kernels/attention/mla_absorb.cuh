@@ -9,69 +9,7 @@
 
 #include "arch/named_barrier.cuh"
 #include "attention/code_chunk.cuh"
-#include "common/vec4.cuh"
-
-// Which outputs, head and queries a block projects.
-struct Projection {
-    uint32_t first_output;
-    uint32_t head;
-    uint32_t first_query;
-    uint32_t queries;
-
-    DEVICE Projection(const AbsorbParams& p, uint32_t outputs, uint32_t block_outputs,
-                      uint32_t block_queries) {
-        const uint32_t output_blocks = ceil_div(outputs, block_outputs);
-        first_output = blockIdx.x % output_blocks * block_outputs;
-        head = blockIdx.x / output_blocks % p.heads;
-        first_query = blockIdx.x / output_blocks / p.heads * block_queries;
-        queries = min(block_queries, p.queries - first_query);
-    }
-
-    DEVICE uint64_t row(const AbsorbParams& p, uint32_t query) const {
-        return uint64_t{first_query + query} * p.heads + head;
-    }
-
-    DEVICE const float* q(const AbsorbParams& p, uint32_t query) const {
-        return p.q + (first_query + query) * p.q_token_stride + head * p.q_head_stride;
-    }
-
-    DEVICE float* absorbed(const AbsorbParams& p, uint32_t query) const {
-        return p.absorbed + row(p, query) * (p.padded_rope + p.padded_latent);
-    }
-
-    DEVICE const float* attended(const AbsorbParams& p, uint32_t query) const {
-        return p.attended + row(p, query) * p.padded_latent;
-    }
-
-    DEVICE uint32_t first_key_row(const AbsorbParams& p) const {
-        return head * (p.nope_dim + p.value);
-    }
-    DEVICE uint32_t first_value_row(const AbsorbParams& p) const {
-        return first_key_row(p) + p.nope_dim;
-    }
-
-    DEVICE void store_absorbed(const AbsorbParams& p, uint32_t query, uint32_t col,
-                               float4 sums) const {
-        if (col < p.padded_latent) {
-            *as<float4>(absorbed(p, query) + p.padded_rope + col) = sums;
-        }
-    }
-
-    // Copies a query's rotated values to its absorbed row. `threads` threads share the work.
-    DEVICE void copy_rope(const AbsorbParams& p, uint32_t query, uint32_t thread,
-                          uint32_t threads) const {
-        float4* target = as<float4>(absorbed(p, query));
-        const float* source = q(p, query) + p.nope_dim;
-        const bool whole = p.rope % 4 == 0 && is_aligned<float4>(source);
-        for (uint32_t col = thread * 4; first_output == 0 && col < p.rope; col += threads * 4) {
-            target[col / 4] = load_vec4(source, col, p.rope, whole);
-        }
-    }
-
-    DEVICE float* context(const AbsorbParams& p, uint32_t query) const {
-        return p.context + row(p, query) * p.value;
-    }
-};
+#include "attention/projection.cuh"
 
 template <bool Transposed, bool OnTensorCores, class Emit>
 DEVICE void project_tile(const AbsorbParams& p, const F32Tile& tile, Emit emit) {
@@ -85,9 +23,8 @@ DEVICE void project_tile(const AbsorbParams& p, const F32Tile& tile, Emit emit) 
 template <bool OnTensorCores>
 DEVICE void absorb_q_batch(const AbsorbParams& p) {
     pdl_trigger();
-    const Projection work(p, p.padded_latent, F32_TILE_OUTPUTS, F32_TILE_TOKENS);
-    const F32Tile tile = {work.first_key_row(p), p.nope_dim,       p.nope_dim,  work.first_output,
-                          work.q(p, 0),          p.q_token_stride, work.queries};
+    const Projection work(p, p.padded_latent, F32_TILE_OUTPUTS, p.block_queries);
+    const F32Tile tile = work.key_tile(p);
     pdl_wait();
     constexpr uint32_t kQueryThreads =
         (OnTensorCores ? CODE_TILE_THREADS : F32_TILE_THREADS) / F32_TILE_TOKENS;
@@ -102,32 +39,12 @@ DEVICE void absorb_q_batch(const AbsorbParams& p) {
 template <bool OnTensorCores>
 DEVICE void project_v_batch(const AbsorbParams& p) {
     pdl_trigger();
-    const Projection work(p, p.value, F32_TILE_OUTPUTS, F32_TILE_TOKENS);
-    const F32Tile tile = {work.first_value_row(p),
-                          p.value,
-                          p.latent,
-                          work.first_output,
-                          work.attended(p, 0),
-                          uint64_t{p.heads} * p.padded_latent,
-                          work.queries};
+    const Projection work(p, p.value, F32_TILE_OUTPUTS, p.block_queries);
+    const F32Tile tile = work.value_tile(p);
     pdl_wait();
     project_tile<false, OnTensorCores>(p, tile, [&](uint32_t query, uint32_t output, float4 sums) {
         store_vec4(work.context(p, query), output, p.value, sums);
     });
-}
-
-// Asks L2 for a run of rows, so that the loads that follow need no unrolling to overlap.
-DEVICE void prefetch_rows(const AbsorbParams& p, uint32_t first_row, uint32_t rows) {
-    constexpr uint32_t kMaxTileBytes = 16 << 10;
-    const uint32_t tile = first_row / TILE_ROWS + warp_id();
-    if (p.layout.bits < 32 && tile * TILE_ROWS < first_row + rows) {
-        const CachePolicy policy(false);
-        const uint32_t bytes = min(p.layout.col_tiles * tile_bytes(p.layout.bits), kMaxTileBytes);
-        const uint64_t scale_bytes = uint64_t{p.layout.groups} * p.layout.group_bytes;
-        const Matrix matrix = {p.layout, p.weights};
-        prefetch_to_l2(matrix.codes(tile, p.layout.bits), bytes, policy);
-        prefetch_to_l2(matrix.records(tile), min(scale_bytes, uint64_t{kMaxTileBytes}), policy);
-    }
 }
 
 // Adds `Count` rows of weights, times their inputs, to four columns.
@@ -163,14 +80,26 @@ DEVICE void absorb_q_single(const AbsorbParams& p) {
     float4 total = {};
 #pragma unroll 1
     for (uint32_t round = 0; round < p.nope_dim; round += kRoundTerms) {
-        // q may lie in host memory: both of its parts cross the bus once, while `between` runs.
-        const auto load_inputs = [&](auto between) {
+        float input;
+        const auto request_inputs = [&] {
             pdl_wait();
             const uint32_t term = round + threadIdx.x;
             const bool has_term = threadIdx.x < kRoundTerms && term < p.nope_dim;
-            const float input = has_term ? load_global(work.q(p, 0) + term) : 0.0f;
+            input = has_term ? load_global(work.q(p, 0) + term) : 0.0f;
+            // The last warps are the likeliest to have no chunk.
             if (threadIdx.x >= kRoundTerms && round == 0) {
-                work.copy_rope(p, 0, threadIdx.x - kRoundTerms, PROJECTION_THREADS - kRoundTerms);
+                work.copy_rope(p, 0, PROJECTION_THREADS - 1 - threadIdx.x,
+                               PROJECTION_THREADS - kRoundTerms);
+            }
+        };
+        // The bus takes longer than the weights do, and no kernel is to be waited for.
+        if (p.q_on_host) {
+            request_inputs();
+        }
+        // `between` runs while they arrive.
+        const auto load_inputs = [&](auto between) {
+            if (!p.q_on_host) {
+                request_inputs();
             }
             between();
             if (threadIdx.x < kRoundTerms) {
@@ -294,9 +223,10 @@ DEVICE void project_v_single_mma(const AbsorbParams& p) {
     constexpr int kChunks = kWarpChunks * PROJECT_V_MMA_THREADS / kLanes;
     static_assert(PROJECT_V_BLOCK_OUTPUTS == kChunkOutputs);
     __shared__ __align__(16) float sums[kChunks][kChunkOutputs];
+    __shared__ __align__(16) float scales[kChunks][kChunkOutputs];
     pdl_trigger();
     const Projection work(p, p.value, kChunkOutputs, 1);
-    const F32Tile tile = {work.first_value_row(p), p.value, p.latent, work.first_output};
+    const F32Tile tile = work.value_tile(p);
     const uint32_t own = warp_id() * kWarpChunks;
     float total = 0.0f;
 #pragma unroll 1
@@ -315,13 +245,14 @@ DEVICE void project_v_single_mma(const AbsorbParams& p) {
             for (int chunk = 0; chunk < kWarpChunks; ++chunk) {
                 CodeChunk<false> codes;
                 codes.decode(fetched[chunk], matrix, tile, term(chunk));
-                codes.sum_query(inputs + chunk * kChunkSteps, sums[own + chunk]);
+                codes.sum_query(inputs + chunk * kChunkSteps, sums[own + chunk],
+                                scales[own + chunk]);
             }
         });
         __syncthreads();
 #pragma unroll
         for (int other = 0; other < kChunks && threadIdx.x < kChunkOutputs; ++other) {
-            total += sums[other][threadIdx.x];
+            total = fmaf(sums[other][threadIdx.x], scales[other][threadIdx.x], total);
         }
         __syncthreads();
     }

@@ -9,6 +9,11 @@ DEVICE float4 zip_vec4(float4 a, float4 b, Apply apply) {
     return {apply(a.x, b.x), apply(a.y, b.y), apply(a.z, b.z), apply(a.w, b.w)};
 }
 
+// Rounded, and so never fused with a later addition.
+DEVICE float4 times(float4 a, float4 b) {
+    return zip_vec4(a, b, [](float first, float second) { return __fmul_rn(first, second); });
+}
+
 DEVICE float max_magnitude(float4 v) {
     return fmaxf(fmaxf(fabsf(v.x), fabsf(v.y)), fmaxf(fabsf(v.z), fabsf(v.w)));
 }

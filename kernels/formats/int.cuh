@@ -32,6 +32,18 @@ struct IntegerWeights {
                 fetch_scale(matrix, row, col)};
     }
 
+    // For an even row and the next. These loads stay on their side of a `pdl_wait`.
+    static DEVICE void fetch_pair(Raw* pair, const Matrix& matrix, uint32_t row, uint32_t col) {
+        const uint32_t bits = Sizes::bits(matrix.layout);
+        const Vec4Position at = {matrix, bits, row, col};
+        const uint2 words = load_global(
+            as<uint2>(at.address(at.quad_lane(), at.even_fragment() & (bits - 1), min(bits, 4))));
+        const float* scales = as<float>(matrix.records(row / TILE_ROWS)) +
+                              Sizes::scale_index(matrix.layout, row % TILE_ROWS, col);
+        pair[0] = {words.x, load_global(scales)};
+        pair[1] = {words.y, load_global(scales + Sizes::kRowScales)};
+    }
+
     // Converts by placing the offset byte in a float's mantissa, since I2F runs at a quarter rate.
     // The exponent undoes the top alignment.
     static DEVICE float dequant(const Matrix& matrix, Raw raw, uint32_t, uint32_t col,

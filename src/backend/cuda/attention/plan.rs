@@ -109,6 +109,10 @@ impl SplitRule {
             (false, _, false) => Self { usual_steps: 1, max_splits: HEAD_SPLITS.end, ..usual },
             // Tiles are slow to start, so short splits gain a step little and cost a prompt much.
             (true, CacheType::F32, false) => Self { short_splits: 1, ..usual },
+            // A pipelined tile has only half a step's tokens.
+            (true, CacheType::F32, true) if block.stages > 0 => {
+                Self { usual_steps: USUAL_SPLIT_STEPS / 2, ..usual }
+            }
             _ => usual,
         }
     }

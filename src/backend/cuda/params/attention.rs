@@ -159,9 +159,18 @@ pub const PROJECT_V_BLOCK_OUTPUTS: u32 = 64;
 /// Threads on tensor cores: for one query's `project_v`, and for a batch.
 pub const PROJECT_V_MMA_THREADS: u32 = 256;
 pub const CODE_TILE_THREADS: u32 = 128;
+/// On `wgmma`, a block keeps a panel of weights in shared memory: its outputs, and its most terms.
+pub const PANEL_THREADS: u32 = 256;
+pub const PANEL_OUTPUTS: u32 = 128;
+pub const PANEL_TERMS: u32 = 512;
+/// The queries that its warps take at a time.
+pub const PANEL_QUERIES: u32 = 128;
+/// A bf16 for each weight, a scale for every 32, a ring of inputs for each warp, and room to start on an atom.
+pub const PANEL_SHARED_BYTES: u32 = 217 * 1024;
 
 /// For `absorb_q` and `project_v`.
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub struct AbsorbParams {
     pub layout: Layout,
     pub tables: *const DeviceTables,
@@ -185,6 +194,10 @@ pub struct AbsorbParams {
     pub padded_rope: u32,
     /// Whether the format and the shape suit `kernels/attention/code_chunk.cuh`, and the tier has it.
     pub on_tensor_cores: u32,
+    /// Whether `q` is read over the bus.
+    pub q_on_host: u32,
+    /// The queries that a block of a batch takes.
+    pub block_queries: u32,
 }
 
 pub const PREPARE_THREADS: u32 = 128;

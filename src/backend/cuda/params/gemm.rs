@@ -60,6 +60,7 @@ pub const MMA_BLOCK_TOKENS: u32 = 32;
 /// Within the 99 KiB of consumer cards.
 pub const MMA_SHARED_BYTES: u32 = 96 * 1024;
 
+pub const WARPGROUP_WARPS: u32 = 4;
 /// The most warps that multiply, one row tile each. A further warpgroup is their producer.
 pub const WGMMA_WARPS: u32 = 12;
 pub const WGMMA_THREADS: u32 = 512;
