@@ -33,6 +33,8 @@ class GemvStream {
         open(warp_id());
     }
 
+    DEVICE void prefetch() const { segment_.prefetch(FUSED_GEMV_PREFETCH_BYTES); }
+
     DEVICE void run() {
         for (uint32_t index = warp_id(); index < share_.units();) {
             uint64_t partial = 0;
@@ -85,6 +87,10 @@ class FusedGemv {
     }
 
     DEVICE void request_weights(Sides<const uint8_t*> weights) { loop_.start(weights); }
+
+    // Asks L2 for the weights after those, which keeps DRAM busy while the row is rounded. Before
+    // the wait they would only be taken from the previous kernel's share.
+    DEVICE void prefetch_weights() const { loop_.prefetch(); }
 
     DEVICE void await_input() const {
         if (p_.follows_sibling) {
@@ -300,5 +306,5 @@ DEVICE void fused_linear(const FusedGemvParams& p) {
         prefetch_line(p.rounding.norm + norm_col);
     }
     gemv.await_input();
-    gemv.multiply(gemv.round_row(p.outliers, [] {}), operands);
+    gemv.multiply(gemv.round_row(p.outliers, [&] { gemv.prefetch_weights(); }), operands);
 }

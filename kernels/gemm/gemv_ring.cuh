@@ -47,6 +47,14 @@ class GemvRing {
         request_slots(0, share_.p.early_slots);
     }
 
+    DEVICE void prefetch() const {
+        if (index_ < share_.units()) {
+            const uint32_t left = (unit_.end - unit_.first) * Format::kTileBytes;
+            prefetch_to_l2(weights_[unit_.side] + codes_ + unit_.first * Format::kTileBytes,
+                           min(left, FUSED_GEMV_PREFETCH_BYTES), CachePolicy(true));
+        }
+    }
+
     DEVICE void run() {
         request_slots(share_.p.early_slots, share_.p.ring_slots);
         uint32_t slot = 0;
