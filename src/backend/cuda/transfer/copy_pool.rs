@@ -14,10 +14,10 @@ use parking_lot::{Condvar, Mutex, RwLock};
 use super::contention::Contention;
 use super::nontemporal::copy_past_cache;
 
-const MIN_PIECE_BYTES: usize = 16 << 10;
+const MIN_PIECE_BYTES: usize = 8 << 10;
 const PAGE_BYTES: usize = 4096;
 /// Below this, handing out pieces costs about as much as it saves.
-const MIN_SHARED_BYTES: usize = 96 << 10;
+const MIN_SHARED_BYTES: usize = 64 << 10;
 /// The same while other threads want the helpers' cores.
 const MIN_CONTENDED_BYTES: usize = 512 << 10;
 /// How long a helper looks for more work before it sleeps. Waking takes as long as a whole copy of
