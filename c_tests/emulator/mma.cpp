@@ -120,15 +120,17 @@ template <class Element> static Action decode_mma_sync(Decoder &d) {
 }
 
 // An operand of `wgmma` in shared memory. It has rows of 128 bytes, whose pieces of 16 are
-// swizzled. They run along k, or along n if it is transposed.
+// swizzled. They run along k, or along n if it is transposed. Without the swizzle, a row is a
+// piece.
 class SharedMatrix {
   public:
     SharedMatrix(uint64_t descriptor, bool transposed)
         : start_((descriptor & FIELD) * PIECE_BYTES),
           stride_((descriptor >> 32 & FIELD) * PIECE_BYTES),
-          panel_stride_((descriptor >> 16 & FIELD) * PIECE_BYTES), transposed_(transposed) {
-        if (descriptor >> 62 != SWIZZLE_128) {
-            throw Fault("only the swizzle of 128 bytes is emulated");
+          panel_stride_((descriptor >> 16 & FIELD) * PIECE_BYTES), transposed_(transposed),
+          swizzled_(descriptor >> 62 != 0) {
+        if (swizzled_ ? descriptor >> 62 != SWIZZLE_128 : transposed) {
+            throw Fault("only the swizzle of 128 bytes is emulated, and none along k");
         }
     }
 
@@ -136,13 +138,14 @@ class SharedMatrix {
     template <class Element> void read(Warp &warp, size_t tile, Fragment<Element> &fragment) const {
         for (int part = 0; part < WGMMA_PARTS; part++) {
             const uint32_t first =
-                start_ + (transposed_ ? part * stride_ + tile / GROUP * panel_stride_ +
-                                            tile % GROUP * PIECE_BYTES
-                                      : tile * stride_ + part * PIECE_BYTES);
+                start_ +
+                (transposed_
+                     ? part * stride_ + tile / GROUP * panel_stride_ + tile % GROUP * PIECE_BYTES
+                     : tile * stride_ + part * (swizzled_ ? PIECE_BYTES : panel_stride_));
             uint16_t pieces[GROUP][GROUP];
             for (int g = 0; g < GROUP; g++) {
-                uint32_t address = first + g * ROW_BYTES;
-                address ^= address / ROW_BYTES % GROUP * PIECE_BYTES;
+                uint32_t address = first + g * (swizzled_ ? ROW_BYTES : PIECE_BYTES);
+                address ^= swizzled_ ? address / ROW_BYTES % GROUP * PIECE_BYTES : 0;
                 memcpy(pieces[g], warp.memory(Space::SHARED, address, PIECE_BYTES, PIECE_BYTES, 0),
                        PIECE_BYTES);
             }
@@ -161,7 +164,7 @@ class SharedMatrix {
     static constexpr uint32_t PIECE_BYTES = 16, ROW_BYTES = 128, FIELD = 0x3fff, SWIZZLE_128 = 1;
 
     uint32_t start_, stride_, panel_stride_;
-    bool transposed_;
+    bool transposed_, swizzled_;
 };
 
 // It completes at once. An A in shared memory is not transposed.

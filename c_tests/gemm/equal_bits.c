@@ -57,6 +57,17 @@ SECTION(rows_alone_and_in_batches) {
     }
 }
 
+/* Every `stride`th row has the bits that it has alone, and those are close to f64. */
+static void check_batch_against_rows(const Layer *layer, const float *x, int S, int stride) {
+    AUTO_FREE float *together = run_entry(&ENTRIES[PIPE_GEMM], layer, x, S);
+    for (int s = 0; s < S; s += stride) {
+        AUTO_FREE float *alone = run_entry(&ENTRIES[PIPE_GEMM], layer, x + s * layer->inputs, 1);
+        AUTO_FREE double *want = reference_layer(layer, x + s * layer->inputs, 1);
+        check_same_bits(together + s * layer->outputs, alone, 1, layer->outputs);
+        check_close(alone, want, 1, layer->outputs, GEMM_TOLERANCE);
+    }
+}
+
 /* On an H100 these take tiles of fewer rows or tokens, to fill their last wave. */
 SECTION(smaller_tiles) {
     static const struct {
@@ -68,6 +79,46 @@ SECTION(smaller_tiles) {
     for (int c = 0; c < (quick_run() || on_cpu_backend() ? 1 : COUNT_OF(CASES)); c++) {
         SCOPED(free_layer) Layer layer = random_layer(GEMM, CASES[c].format, 512, CASES[c].O);
         check_rows_alone(&ENTRIES[PIPE_GEMM], &layer, quick_run() ? 9 : CASES[c].S, 13);
+    }
+}
+
+/* On an H100, or in a quick run on four SMs, the last tiles are a warpgroup shorter. Every input
+ * has an outlier. */
+SECTION(tiles_of_two_heights) {
+    enum { I = 256, STRIDE = 13 };
+    static const FormatId CHOICES[] = {Q4_K, Q4, Q8_0, FP8};
+    bool small = quick_run() || on_cpu_backend();
+    int O = small ? 1200 : 14300, S = small ? 64 : 512;
+    for (int c = 0; c < (small ? 2 : COUNT_OF(CHOICES)); c++) {
+        SCOPED(free_layer) Layer layer = random_layer(GEMM, CHOICES[c], I, O);
+        AUTO_FREE float *x = random_floats(S * I);
+        for (int s = 0; s < S; s++) {
+            x[s * I + random_below(I)] = 1e3f;
+        }
+        describe_case("%s", FORMATS[CHOICES[c]].name);
+        check_batch_against_rows(&layer, x, S, STRIDE);
+    }
+}
+
+/* Codes, sub-scales and minimums are nearly all the largest, and so are activations of one sign. */
+SECTION(the_largest_sums_of_a_block) {
+    enum { I = 1024, O = 48, S = 24, HALVES_BYTES = 4 };
+    static const FormatId CHOICES[] = {Q4_K, Q4_1};
+    for (int c = 0; c < COUNT_OF(CHOICES); c++) {
+        Matrix matrix = random_matrix(CHOICES[c], I, O, 0);
+        for (size_t at = 0; at < weight_bytes(&matrix); at++) {
+            if (at % gguf_type(matrix.format)->bytes >= HALVES_BYTES) {
+                matrix.weights[at] = 0xff - (random_below(16) == 0);
+            }
+        }
+        SCOPED(free_layer) Layer layer = gemm_of(matrix);
+        AUTO_FREE float *x = random_floats(S * I);
+        for (int i = 0; i < S * I; i++) {
+            x[i] = (i / I % 2 ? -1 : 1) + x[i] / 1024;
+        }
+        describe_case("%s", matrix.format->name);
+        check_batch_against_rows(&layer, x, S, 1);
+        check_batch_against_rows(&layer, x, 3, 1);
     }
 }
 
@@ -97,11 +148,22 @@ SECTION(the_largest_sums_of_a_run) {
             x[i] = i % I < I / 2 ? TOP_LIMB + LOWEST_LIMBS + random_below(4) : 127 * TOP_LIMB;
         }
         describe_case("%s", matrix.format->name);
-        AUTO_FREE float *together = run_entry(&ENTRIES[PIPE_GEMM], &layer, x, S);
-        for (int s = 0; s < S; s++) {
-            AUTO_FREE float *alone = run_entry(&ENTRIES[PIPE_GEMM], &layer, x + s * I, 1);
-            check_same_bits(together + s * O, alone, 1, O);
+        check_batch_against_rows(&layer, x, S, 1);
+        /* The sum of the upper two limbs then comes closest to what a float holds. */
+        for (int i = 0; i < S * I; i++) {
+            x[i] = (i / I % 2 ? -1 : 1) * (127 * TOP_LIMB - random_below(512));
         }
+        check_batch_against_rows(&layer, x, S, 1);
+    }
+}
+
+/* Splits of five stages start in the middle of the rounds that a wide block loads. */
+SECTION(splits_of_an_odd_length) {
+    enum { I = 5120, O = 16, S = 9 };
+    for (FormatId format = Q4; format <= Q2; format++) {
+        SCOPED(free_layer) Layer layer = random_layer(GEMM, format, I, O);
+        AUTO_FREE float *x = random_floats(S * I);
+        check_batch_against_rows(&layer, x, S, 1);
     }
 }
 
@@ -213,15 +275,16 @@ SECTION(queries_alone_and_in_batches) {
         Shape shape;
     } CASES[] = {
         /* S, H, Q, R, V, K, T */
-        {Q4, {20, 16, 32, 64, 32, 512, 270}},    {F32, {40, 3, 9, 70, 17, 531, 140}},
-        {Q4_G24, {70, 20, 7, 6, 9, 50, 70}},     {Q4_G64, {6, 64, 16, 64, 16, 512, 1027}},
-        {Q8, {130, 4, 16, 64, 16, 512, 1100}},   {Q2, {600, 2, 8, 8, 16, 32, 4400}},
-        {F32, {70, 16, 16, 64, 16, 512, 100}},   {Q4_G32, {70, 3, 288, 6, 80, 531, 75}},
-        {Q4_G128, {37, 2, 64, 8, 144, 200, 40}}, {Q8, {9, 5, 96, 0, 16, 70, 33}},
+        {Q4, {20, 16, 32, 64, 32, 512, 270}},     {F32, {40, 3, 9, 70, 17, 531, 140}},
+        {Q4_G24, {70, 20, 7, 6, 9, 50, 70}},      {Q4_G64, {6, 64, 16, 64, 16, 512, 1027}},
+        {Q8, {130, 4, 16, 64, 16, 512, 1100}},    {Q2, {600, 2, 8, 8, 16, 32, 4400}},
+        {F32, {70, 16, 16, 64, 16, 512, 100}},    {Q4_G32, {70, 3, 288, 6, 80, 531, 75}},
+        {Q4_G128, {37, 2, 64, 8, 144, 200, 40}},  {Q8, {9, 5, 96, 0, 16, 70, 33}},
+        {Q4_G32, {150, 2, 96, 40, 16, 130, 150}}, {Q4_G64, {270, 70, 32, 64, 32, 512, 280}},
     };
     for (int c = 0; c < COUNT_OF(CASES); c++) {
         describe_case("host against device batch");
-        if (!quick_run() || CASES[c].shape.T < 300) {
+        if (!quick_run() || CASES[c].shape.T < 280) {
             check_queries_alone(CASES[c].format, CASES[c].shape);
         }
     }

@@ -199,6 +199,19 @@ SECTION(extreme_f16_scales) {
     }
 }
 
+/* Offsets then cancel most of what the unsigned codes add up to. */
+SECTION(inputs_of_one_sign) {
+    static const FormatId CHOICES[] = {Q4_K, Q4_1, Q5_1, Q2_K, Q5_K};
+    enum { I = 4096 };
+    for (int c = 0; c < (quick_run() ? 1 : COUNT_OF(CHOICES)); c++) {
+        float *x = random_floats(INPUTS * I);
+        for (int i = 0; i < INPUTS * I; i++) {
+            x[i] = fabsf(x[i]);
+        }
+        check_each_output(random_matrix(CHOICES[c], I, OUTPUTS, 0), x);
+    }
+}
+
 /* The inputs are as far to the other side, so that every result is a normal float. */
 static void check_exponents(const int *exponents, int count, double input_size) {
     enum { I = 352 };

@@ -269,6 +269,11 @@ SECTION(f16_operands) {
                       F16_TOLERANCE);
         }
     }
+    /* On an H100 its last tiles are a warpgroup shorter. */
+    if (!quick_run() && !on_cpu_backend()) {
+        check_f16(random_layer(GEMM, Q4_K, 256, 14300), random_floats(512 * 256), 512,
+                  F16_TOLERANCE);
+    }
     check_f16(random_layer(EXPERT, Q4_K, 512, 256), random_floats(70 * 512), 70,
               F16_EXPERT_TOLERANCE);
 }

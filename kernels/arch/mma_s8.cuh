@@ -28,3 +28,11 @@
 
 DEFINE_INTEGER_MMA(mma_s8, "m16n8k32", "m8n8k16", "s8")
 DEFINE_INTEGER_MMA(mma_s4, "m16n8k64", "m8n8k32", "s4")
+
+// The same for 16 terms, from sm_80 on.
+DEVICE void mma_s8(int (&c)[4], uint2 a, uint32_t b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a.x), "r"(a.y), "r"(b));
+}

@@ -35,7 +35,6 @@ struct SymmetricBlocks : BlockFormat<C> {
 
     static constexpr uint32_t kScaledSteps = 0b11;
     static constexpr int kOperandFactor = 1 << (8 - kBits);
-    static constexpr bool kNarrow = kBits == 4;
     static constexpr bool kLargeRuns = kBits == 5;
 
     static DEVICE uint32_t source_code(const SourceRow& row, uint32_t col) {

@@ -3,7 +3,8 @@
 //   repack   `source_code`, `source_scale`: what becomes of the caller's bytes, once, at upload
 //   unpack   a lane's codes as MMA operands, in the main loop
 //   scale    the factor on the sums of those operands
-//   offset   if it has `kOffsetCols`: the factor on the sum of the activations of so many columns
+//   offset   if it has `kOffsetCols`: the factor on the sum of the activations of so many columns.
+//            With `kBlockOffsets`, the exact kernels take its `minimum` and `minimum_scale` instead
 //   dequant  one `place` of a vec4 as a float, once `fetch` has loaded the vec4 around a column:
 //            for the f32 kernels and outliers
 #pragma once
@@ -92,9 +93,6 @@ struct TiledFormat : Listed<C> {
     static constexpr uint32_t kScaledSteps = 0b10;
     // An operand times its scale is the weight times this.
     static constexpr int kOperandFactor = 1;
-    // Whether operands are signed nibbles at the top of a byte, in runs of 32 with scales in the
-    // f16 range. The sums of a run's three limbs then fit one integer: see `NarrowCodes`.
-    static constexpr bool kNarrow = false;
     // Whether a run's codes can add up to 512 in magnitude: see `kTopStart`.
     static constexpr bool kLargeRuns = false;
     // Whether its operands are f16 or bf16, and meet activations that are a high and a low f16.
@@ -148,9 +146,16 @@ struct TiledFormat : Listed<C> {
 template <class Format>
 constexpr bool kGrouped = Format::kScaledSteps != 0;
 
+// Whether a block's offsets are one scale times integers, and are added as one term. That spares
+// the tiled kernels six of every eight operations on them.
+template <class Format>
+constexpr bool kBlockOffsets = Format::kOffsetCols == kMinimumBlockCols;
+
 // The offsets of a row in one tile.
 template <class Format>
-constexpr int kOffsetRuns = Format::kOffsetCols > 0 ? TILE_COLS / Format::kOffsetCols : 0;
+constexpr int kOffsetRuns = kBlockOffsets<Format>     ? kTileSteps
+                            : Format::kOffsetCols > 0 ? TILE_COLS / Format::kOffsetCols
+                                                      : 0;
 
 template <class Format>
 __host__ __device__ constexpr bool scale_follows(int step) {

@@ -151,6 +151,10 @@ struct KQuantOf32 : OffsetCodes<KQuantOf32<C, BlockBytes>, KQuant<C, BlockBytes,
         return Base::minimum_scale(scales) * field(scales, kTileSteps + step);
     }
 
+    static DEVICE uint32_t minimum(RowScales scales, int step) {
+        return bit_field<kFieldBits>(scales.sub_scales, kTileSteps + step);
+    }
+
   private:
     static DEVICE float field(RowScales scales, uint32_t index) {
         return field_value<kFieldBits>(scales.sub_scales, index, 0);

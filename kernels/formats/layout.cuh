@@ -11,6 +11,7 @@
 // The hardware pairs rows g and g + 8 in a lane. We give it rows 2g and 2g + 1 instead, so a lane's
 // outputs, and its scales, are neighbours. Padding is zero.
 //
+// Lanes lie in the order of `lane_place`.
 // A lane has `bits` words. Fragment f is field f / bits of each byte of word f % bits, so a shift
 // and a mask make it an operand. A format may pack its lanes in another way.
 //
@@ -26,6 +27,7 @@ constexpr int kStepCols = 32;
 constexpr int kTileSteps = TILE_COLS / kStepCols;
 constexpr int kStageTiles = STAGE_COLS / TILE_COLS;
 constexpr int kTileFragments = 8;
+constexpr int kMinimumBlockCols = 2 * STAGE_COLS;
 
 // A byte times this is a word of four of them.
 constexpr uint32_t kEachByte = 0x01010101u;
@@ -86,15 +88,21 @@ struct Matrix {
     }
 };
 
-// Among a tile's words, where a lane's word lies. Lanes load four words at once while they can,
-// then two, then one, and each such load covers consecutive addresses across the warp.
-__host__ __device__ constexpr uint32_t word_position(uint32_t bits, uint32_t lane, uint32_t word) {
-    const uint32_t run = word < (bits & ~3u) ? 4 : word < (bits & ~1u) ? 2 : 1;
-    return (word & ~(run - 1)) * kLanes + lane * run + (word & (run - 1));
+// A lane's place among those of a tile. The eight that hold the same columns are neighbours, so
+// that a column lies in one cache line. The swizzle keeps reads of shared memory free of bank
+// conflicts.
+DEVICE uint32_t lane_place(uint32_t quad, uint32_t quad_lane) {
+    return quad_lane * 8 + (quad ^ 2 * quad_lane);
 }
 
-// Where the vec4 around a row and column lies. An address is the sum of a part for the row and a
-// part for the column, so that a loop over either works out the other once.
+// Among a tile's words, where a word of the lane in `place` lies. Lanes load four words at once
+// while they can, then two, then one, and each such load covers consecutive addresses.
+__host__ __device__ constexpr uint32_t word_position(uint32_t bits, uint32_t place, uint32_t word) {
+    const uint32_t run = word < (bits & ~3u) ? 4 : word < (bits & ~1u) ? 2 : 1;
+    return (word & ~(run - 1)) * kLanes + place * run + (word & (run - 1));
+}
+
+// Where the vec4 around a row and column lies.
 struct Vec4Position {
     const Matrix& matrix;
     uint32_t bits;
@@ -107,11 +115,11 @@ struct Vec4Position {
 
     // A word of one of the lanes that hold the row, each of which loads `lane_words` with it.
     DEVICE const uint32_t* address(uint32_t quad_lane, uint32_t index, uint32_t lane_words) const {
-        const uint8_t* row_part = matrix.codes(row / TILE_ROWS, bits) +
-                                  row % TILE_ROWS / 2 * 4 * lane_words * sizeof(uint32_t);
+        const uint32_t place = lane_place(row % TILE_ROWS / 2, quad_lane);
         const uint32_t within =
-            (index & -lane_words) * kLanes + quad_lane * lane_words + (index & (lane_words - 1));
-        return as<uint32_t>(row_part) + (uint64_t{col / TILE_COLS} * (bits * kLanes) + within);
+            (index & -lane_words) * kLanes + place * lane_words + (index & (lane_words - 1));
+        return as<uint32_t>(matrix.codes(row / TILE_ROWS, bits)) +
+               (uint64_t{col / TILE_COLS} * (bits * kLanes) + within);
     }
 
     DEVICE uint32_t word(uint32_t index, uint32_t lane_words) const {
@@ -130,9 +138,11 @@ template <int Bits>
 struct Codes {
     uint32_t words[Bits];
 
+    static DEVICE int place() { return lane_place(quad_id(), quad_lane()); }
+
     // The bytes from a tile's start to a lane's first word.
     static DEVICE uint32_t lane_offset() {
-        return word_position(Bits, lane_id(), 0) * sizeof(uint32_t);
+        return word_position(Bits, place(), 0) * sizeof(uint32_t);
     }
 
     // `mine` is a tile plus `lane_offset`, and `load` reads a word, a uint2 or a uint4.
@@ -142,8 +152,7 @@ struct Codes {
         const auto at = [&](int word) {
             const int lane_words = word_position(Bits, 1, word) - word_position(Bits, 0, word);
             const int first_words = word_position(Bits, 1, 0);
-            return as<uint32_t>(mine) + word * kLanes +
-                   static_cast<int>(lane_id()) * (lane_words - first_words);
+            return as<uint32_t>(mine) + word * kLanes + place() * (lane_words - first_words);
         };
 #pragma unroll
         for (int word = 0; word < (Bits & ~3); word += 4) {
@@ -222,7 +231,8 @@ DEVICE uint32_t bit_field(uint32_t word, uint32_t index) {
 template <int Bits>
 DEVICE float field_value(uint32_t word, uint32_t index, int zero) {
     constexpr uint32_t kTwoToThe23 = 0x4b000000;
-    return __uint_as_float(kTwoToThe23 | bit_field<Bits>(word, index)) - (0x1p23f + zero);
+    const uint32_t biased = mask_and_flip(word >> (index * Bits), (1u << Bits) - 1, kTwoToThe23);
+    return __uint_as_float(biased) - (0x1p23f + zero);
 }
 
 // What a record, and the codes themselves, hold for one row of one tile.

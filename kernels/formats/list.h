@@ -9,7 +9,8 @@
 // group_cols      Columns that share a scale record. 0 if the row does, or the caller chooses
 // scale_bytes     Of each row, in a record
 // sub_scale_bits  Of each row and tile, in a record
-// offset_cols     Columns that share an offset, which is added to their weights. 0 if there is none
+// offset_cols     Columns that share an offset, which is added to their weights. 0 if there is none.
+//                 256 for one that is a scale of the block times an integer minimum for every 32
 //
 // clang-format off
 //     name        header    kernels     wgmma     bits  group_cols  scale_bytes  sub_scale_bits  offset_cols
@@ -32,7 +33,7 @@ FORMAT(Q5_1,       blocks,   ThreeLimbs, Digits,   5,    64,         8,         
 FORMAT(Q8_0,       blocks,   ThreeLimbs, Limbs,    8,    64,         4,           0,              0)
 FORMAT(Q2K,        k_quants, ThreeLimbs, Limbs,    2,    256,        4,           32,             16)
 FORMAT(Q3K,        k_quants, ThreeLimbs, Limbs,    3,    256,        2,           24,             0)
-FORMAT(Q4K,        k_quants, ThreeLimbs, Digits,   4,    256,        4,           24,             32)
+FORMAT(Q4K,        k_quants, ThreeLimbs, Digits,   4,    256,        4,           24,             256)
 FORMAT(Q5K,        k_quants, ThreeLimbs, Digits,   5,    256,        4,           24,             32)
 FORMAT(Q6K,        k_quants, ThreeLimbs, Digits,   6,    256,        2,           32,             0)
 FORMAT(Iq4Nl,      iq4,      ThreeLimbs, Limbs,    4,    64,         4,           0,              0)

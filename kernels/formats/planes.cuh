@@ -62,18 +62,19 @@ struct PlanarFormat : TiledFormat<C>, AffineWeights {
 };
 
 // Unsigned codes with a scale and an offset for every 32 columns, which `Self` gives as `scale` and
-// `source_offset`. They are centred, which halves their sums, and the offset makes up for that.
+// `source_offset`. Five-bit ones are centred, so that their sums stay exact in a float, and the
+// offset makes up for that.
 template <class Self, class Planar>
 struct OffsetCodes : Planar {
     using Planar::kBits;
 
     static constexpr uint32_t kScaledSteps = 0b11;
-    static constexpr bool kNarrow = kBits == 4;
-    static constexpr bool kLargeRuns = kBits == 5;
-    static constexpr int kShift = 8 - kBits;
+    static constexpr bool kCentred = kBits == 5;
+    static constexpr bool kLargeRuns = kCentred;
+    static constexpr int kShift = kCentred ? 8 - kBits : 0;
     static constexpr int kOperandFactor = 1 << kShift;
     // Flipping this bit of a code subtracts it, in two's complement.
-    static constexpr uint32_t kCentre = 1 << (kBits - 1);
+    static constexpr uint32_t kCentre = kCentred ? 1 << (kBits - 1) : 0;
 
     static DEVICE Fragments<kTileSteps> unpack(const Codes<kBits>& codes, uint2) {
         return each_fragment<kTileSteps>(
@@ -81,7 +82,8 @@ struct OffsetCodes : Planar {
     }
 
     static DEVICE float offset(RowScales scales, int step) {
-        return fmaf(Self::scale(scales, step), kCentre, Self::source_offset(scales, step));
+        const float given = Self::source_offset(scales, step);
+        return kCentred ? fmaf(Self::scale(scales, step), kCentre, given) : given;
     }
 
     static DEVICE AffineWeights::Raw fetch(const Matrix& matrix, uint32_t row, uint32_t col) {

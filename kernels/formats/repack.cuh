@@ -10,7 +10,8 @@ DEVICE void repack_codes(const RepackParams& p, uint64_t index) {
     const uint64_t tile = index / kTileWords;
     const uint32_t lane = index % kTileWords / Format::kBits;
     const uint32_t word = index % Format::kBits;
-    p.target[tile * kTileWords + word_position(Format::kBits, lane, word)] =
+    const uint32_t place = lane_place(lane / 4, lane % 4);
+    p.target[tile * kTileWords + word_position(Format::kBits, place, word)] =
         Format::template repack<Format>(SourceLane(p, tile, lane), word);
 }
 

@@ -19,29 +19,19 @@ DEVICE int limb_sum(const int (&sums)[Limbs][kLaneOutputs], int limb, int output
     return limb < Limbs ? sums[limb][output] : 0;
 }
 
-// With a narrow format's codes as they are, a run's whole sum stays below 32 x 8 x 127 x 2^16 <
-// 2^31, and is converted to a float once instead of in two parts. Both ways round the same exact
-// sum.
-struct NarrowCodes {
-    static constexpr int kShift = 4;
+// Saves a conversion where a run's sum is exact until it is rounded once, however its limbs are
+// joined. The low limb's sum starts from the bits of a float whose last place is that limb's unit,
+// and so is a float. The middle one starts from as much less.
+struct FloatStart {
+    static constexpr int kBits = 0x43400000;
+    static constexpr int kLowLimbs = 3 << 22;
 
-    // Makes operands of the codes themselves.
-    static DEVICE void lower(Fragments<kTileSteps>& a) {
-        constexpr uint32_t kZeros = kByteSigns - (kByteSigns >> kShift);
-        a = each_fragment<kTileSteps>([&](int fragment) {
-            const uint32_t offset_codes =
-                (a.step[fragment / 4][fragment % 4] ^ kByteSigns) >> kShift;
-            return (offset_codes + kZeros) ^ kByteSigns;
-        });
+    static DEVICE int of_limb(int limb) {
+        return limb == 0 ? 0 : limb == 1 ? -kLowLimbs / 256 : kBits;
     }
 
-    // Moves the operands' factor and the limbs' unit to the scales.
-    template <class Factors>
-    static DEVICE void raise(Factors& factors) {
-#pragma unroll
-        for (int i = 0; i < 2 * kTileSteps; ++i) {
-            factors.of[i / 2][i % 2] *= (1 << kShift) * kTopLimbUnit;
-        }
+    static DEVICE float sum(int top, int middle, int low) {
+        return fmaf(static_cast<float>(top * 256 + middle), 1.0f / 256, __int_as_float(low));
     }
 };
 
@@ -82,15 +72,16 @@ struct Accumulator<Format, Limbs, true> {
     float earlier[kLaneOutputs] = {};
     float segment[kLaneOutputs] = {};
 
-    // `scales` are those of the lane's two rows. `Lowered` is for `NarrowCodes`.
-    template <bool Lowered = false>
+    // `scales` are those of the lane's two rows.
+    template <bool LowAsFloat = false>
     DEVICE void add_scaled(const int (&sums)[Limbs][kLaneOutputs], const float (&scales)[2]) {
 #pragma unroll
         for (int output = 0; output < kLaneOutputs; ++output) {
             const int top = limb_sum(sums, 0, output);
-            const int lower = limb_sum(sums, 1, output) * 256 + limb_sum(sums, 2, output);
-            const int whole = static_cast<uint32_t>(top) * kTopLimbWeight + lower;
-            const float sum = Lowered ? static_cast<float>(whole) : group_sum(top, lower);
+            const int middle = limb_sum(sums, 1, output);
+            const int low = limb_sum(sums, 2, output);
+            const float sum =
+                LowAsFloat ? FloatStart::sum(top, middle, low) : group_sum(top, middle * 256 + low);
             segment[output] = fmaf(sum, scales[output / 2], segment[output]);
         }
     }
@@ -111,7 +102,7 @@ struct Accumulator<Format, Limbs, true> {
         struct alignas(sizeof(uint4)) TokenPair {
             Sums tokens[2];
         };
-        if constexpr (Format::kOffsetCols > 0) {
+        if constexpr (Format::kOffsetCols > 0 && !kBlockOffsets<Format>) {
             const TokenPair pair =
                 as<TokenPair>(group_sums + tile * Sums::kGroupBytes)[quad_lane()];
 #pragma unroll
@@ -134,12 +125,14 @@ struct Accumulator<Format, Limbs, true> {
     template <class Mma>
     DEVICE void add_tile(const Fragments<Format::kSteps>& a, const uint4 (&b)[Limbs],
                          const RowFactors<Format>& factors) {
+        // The formats that can take digits are those with exact runs.
+        constexpr bool kLowAsFloat = Format::kWgmmaLoop == WgmmaLoop::Digits && Limbs == MAX_LIMBS;
         int sums[Limbs][kLaneOutputs];
         const auto start_run = [&] {
-            constexpr int kStarts[MAX_LIMBS] = {kTopStart<Format>, 0, kLowStart<Format>};
 #pragma unroll
             for (int i = 0; i < Limbs * kLaneOutputs; ++i) {
-                sums[i / kLaneOutputs][i % kLaneOutputs] = kStarts[i / kLaneOutputs];
+                sums[i / kLaneOutputs][i % kLaneOutputs] =
+                    kLowAsFloat ? FloatStart::of_limb(i / kLaneOutputs) : 0;
             }
         };
         start_run();
@@ -147,10 +140,14 @@ struct Accumulator<Format, Limbs, true> {
         for (int step = 0; step < Format::kSteps; ++step) {
 #pragma unroll
             for (int index = 0; index < Limbs; ++index) {
-                Mma::multiply(sums[index], a.step[step], step, b[index]);
+                if constexpr (Format::kSteps > kTileSteps) {
+                    Mma::multiply_half(sums[index], a.step[step], step, b[index]);
+                } else {
+                    Mma::multiply(sums[index], a.step[step], step, b[index]);
+                }
             }
             if (scale_follows<Format>(step)) {
-                add_scaled<Format::kNarrow>(sums, factors.of[step]);
+                add_scaled<kLowAsFloat>(sums, factors.of[step]);
                 start_run();
             }
         }

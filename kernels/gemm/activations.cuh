@@ -21,7 +21,9 @@
 //
 // A format's offsets meet run sums: those of a token's rounded values over 32 or 16 columns, as
 // floats in top limbs. A stage has the longer runs and then the shorter, each as
-// [tile][token][run].
+// [tile][token][run]. Those for a block's integer minimums come last. A GEMV has them likewise, as
+// integers. A tiled kernel has those of a block in its second stage, as the B operands of two f16
+// MMAs, with four digits of 7 bits: [upper or lower two][stage][token][run][digit].
 #pragma once
 
 #include "formats/layout.cuh"
@@ -54,10 +56,12 @@ DEVICE uint32_t lane_position(uint32_t col) {
     return col / TILE_COLS * TILE_COLS + col % 16 / 4 * 16 + col % TILE_COLS / 16 * 4;
 }
 
-// Of a vec4's even columns, from the token's line in the first plane.
+// Of the four digits that a vec4's lane stores, from the token's line in the first plane. An even
+// lane has the even columns of 8, and an odd lane the odd ones.
 DEVICE uint32_t digit_position(uint32_t token, uint32_t col) {
-    const uint32_t within = col % TILE_COLS / 16 * 2 * kSwizzleBytes + col % 16;
-    return col / TILE_COLS * kLimbPlaneBytes + swizzled_position(token, within);
+    const uint32_t piece = col % TILE_COLS / 16 * 2 + col / 4 % 2;
+    return col / TILE_COLS * kLimbPlaneBytes +
+           swizzled_position(token, piece * kSwizzleBytes + col % 16 / 8 * 8);
 }
 
 // A token's run sums for one tile.
@@ -68,13 +72,28 @@ struct alignas(TILE_COLS / Cols * sizeof(float)) RunSums {
     // The bytes of a token group's for one tile, and where the first tile's start among a stage's.
     static constexpr int kGroupBytes = GROUP_TOKENS * sizeof of;
     static constexpr int kStart = Cols == kLongRunCols ? 0 : kStageTiles * kGroupBytes / 2;
-    static_assert(kStart + kStageTiles * kGroupBytes <= RUN_SUM_BYTES);
+    // What a tiled kernel reads of a stage's.
+    static constexpr int kStageBytes = kStageTiles * kGroupBytes;
+};
+
+template <>
+struct alignas(sizeof(int2)) RunSums<kMinimumBlockCols> {
+    int of[kTileSteps];
+
+    static constexpr int kGroupBytes = GROUP_TOKENS * sizeof of;
+    static constexpr int kStart =
+        RunSums<kShortRunCols>::kStart + RunSums<kShortRunCols>::kStageBytes;
+    // An 8 x 8 matrix of digits.
+    static constexpr int kMatrixBytes = GROUP_TOKENS * sizeof(uint4);
+    static constexpr int kStageBytes = 4 * kMatrixBytes;
+    static_assert(kStart + kStageBytes == RUN_SUM_BYTES);
 };
 
 template <>
 struct RunSums<0> {
     static constexpr int kGroupBytes = 0;
     static constexpr int kStart = 0;
+    static constexpr int kStageBytes = 0;
 };
 
 // The strides of a token's planes and run sums: in a token group, and alone in the fused GEMV's

@@ -28,7 +28,7 @@ class Epilogue {
     // Issues its loads, so that nothing waits for them if it is made before the main loop.
     DEVICE Epilogue(const GemmParams& p, const Work& work, uint32_t index)
         : p_(p), work_(work), index_(index) {
-        if (!kGrouped<Format> && row_tile() < row_tiles(p.layout)) {
+        if (!kGrouped<Format> && index < work.row_tiles(p)) {
             const uint8_t* record = Matrix{p.layout, work.weights}.records(row_tile());
             scales_ = __ldg(as<float2>(record) + quad_id());
         }
@@ -45,7 +45,7 @@ class Epilogue {
     // registers.
     template <class Sums, int Groups, class Gather>
     DEVICE void finish(const Sums (&sums)[Groups], const Outliers& outliers, Gather gather) const {
-        const bool present = row_tile() < row_tiles(p_.layout);
+        const bool present = index_ < work_.row_tiles(p_);
         float totals[Groups][kLaneOutputs] = {};
         if (p_.splits == 1) {
 #pragma unroll

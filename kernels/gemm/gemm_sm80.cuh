@@ -19,6 +19,7 @@
 #include "arch/ldmatrix.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/mma.cuh"
+#include "gemm/quad_factors.cuh"
 
 // The four B fragments of one tile, from a swizzled limb plane, in one ldmatrix.
 DEVICE uint4 load_limb_fragments(const uint8_t* plane, int tile) {
@@ -40,16 +41,20 @@ struct GemmSm80 {
     static constexpr int kRoundStages =
         Format::kBits > 4 || Format::kSubScaleBits > 0 || Format::kOffsetCols > 0 ? 1 : 2;
     static constexpr int kRoundTiles = kRoundStages * kStageTiles;
-    // How far ahead of its loads a warp asks L2 for weights.
-    static constexpr int kPrefetchRounds = 4 / kRoundStages;
+    // How many tiles ahead of its loads a warp asks L2 for weights.
+    static constexpr int kPrefetchLead = 4 * kStageTiles;
     // In shared memory, a round is [stage][token group][plane], with any run sums after a group's
     // planes.
     using Source = GroupPlanes<kPlanes<Format>, Format::kOffsetCols>;
-    static constexpr int kGroupBytes = Format::kOffsetCols > 0 ? Source::kStageBytes
-                                                               : (Planes* kLimbPlaneBytes);
+    static constexpr int kPlaneBytes = Planes * kLimbPlaneBytes;
+    static constexpr int kGroupBytes = kPlaneBytes + Source::Sums::kStageBytes;
     static constexpr int kStageBytes = kGroups * kGroupBytes;
     static constexpr int kRoundBytes = kRoundStages * kStageBytes;
-    static constexpr int kRounds = MMA_SHARED_BYTES / kBlocks / kRoundBytes;
+    // After the ring comes room for the factors of each of a warp's row tiles.
+    using Quad = QuadFactors<Format>;
+    static constexpr int kQuadBytes = kThreads / kLanes * Quad::kWarpBytes;
+    static constexpr int kRounds =
+        (MMA_SHARED_BYTES / kBlocks - kWarpTiles * kQuadBytes) / kRoundBytes;
     // The rounds that have landed once the warps have met: a wide block also awaits the next.
     static constexpr int kLandedRounds = kWide ? 2 : 1;
     static_assert(kRounds > kLandedRounds, "one round must load while those are read");
@@ -68,6 +73,7 @@ struct GemmSm80 {
         static constexpr int kGroupThreads = kThreads / kGroups;
         static constexpr int kSourceStride = Source::kStageBytes;
         static constexpr int kTurnBytes = kGroupThreads * kPieceBytes;
+        static_assert(kPlaneBytes % kTurnBytes == 0);
 
       public:
         DEVICE Producer(const GemmParams& p, const Work& work, uint8_t* shared) {
@@ -88,8 +94,9 @@ struct GemmSm80 {
 #pragma unroll
                 for (int done = 0; done < kGroupBytes; done += kTurnBytes) {
                     if (threadIdx.x % kGroupThreads * kPieceBytes < kGroupBytes - done) {
+                        const int gap = done < kPlaneBytes ? 0 : Source::Sums::kStart;
                         copy_piece_or_zeros(stage < stages_left_, target + done,
-                                            source_ + stage * kSourceStride + done);
+                                            source_ + stage * kSourceStride + done + gap);
                     }
                 }
             }
@@ -107,107 +114,109 @@ struct GemmSm80 {
     // A warp's weights for one round. Each tile is replaced by the next round's once it is
     // unpacked.
     class Weights {
-        // A scale and an offset for every step are much work to decode, so a quad's lanes take one
-        // of the round's tiles each.
-        static constexpr bool kQuadScales = Format::kOffsetCols == kStepCols;
-        static_assert(!kQuadScales || kRoundTiles * kWarpTiles == 4);
+        static_assert(!Quad::kUsed || kRoundStages == 1);
+        // Loads need no condition if rounds are whole, or padded by the layout. The loads for the
+        // round after the last then repeat that.
+        static constexpr bool kWholeRounds = kWide || Format::kSubScaleBits > 0;
+        // L2 is asked for whole records.
+        static constexpr int kPrefetchTiles =
+            Format::kSubScaleBits > 0 ? Format::kGroupCols / TILE_COLS : kRoundTiles;
 
       public:
-        DEVICE Weights(const GemmParams& p, const Work& work, uint32_t warp)
+        DEVICE Weights(const GemmParams& p, const Work& work, uint32_t warp, uint8_t* shared)
             : policy_(p.read_once) {
-            const auto source = [&](uint32_t place, uint32_t i) -> TileLoader<Format, 2> {
-                // A row tile past the last repeats it, and is not stored.
-                const uint32_t row_tile = work.row_block * kRowTiles + warp * kWarpTiles + i;
-                return {{p.layout, work.weights},
-                        min(row_tile, row_tiles(p.layout) - 1),
-                        2 * quad_id(),
-                        work.first_stage(p) * kStageTiles + place,
-                        min(work.end_stage(p) * kStageTiles, p.layout.col_tiles)};
-            };
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
-                sources_[i] = source(0, i);
+                quads_[i] = Quad(shared + kRounds * kRoundBytes + i * kQuadBytes);
+                // A row tile past the last repeats it, and is not stored.
+                const uint32_t row_tile = work.row_block * kRowTiles + warp * kWarpTiles + i;
+                sources_[i] = {{p.layout, work.weights},
+                               min(row_tile, row_tiles(p.layout) - 1),
+                               2 * quad_id(),
+                               work.first_stage(p) * kStageTiles,
+                               min(work.end_stage(p) * kStageTiles, p.layout.col_tiles)};
             }
-            own_source_ = source(quad_lane() / kWarpTiles, quad_lane() % kWarpTiles);
 #pragma unroll
             for (int place = 0; place < kRoundTiles; ++place) {
                 load(place);
             }
-            for (int round = 1; round <= kPrefetchRounds; ++round) {
-                prefetch(round);
+            for (int ahead = kPrefetchTiles; ahead <= kPrefetchLead; ahead += kPrefetchTiles) {
+                prefetch(ahead);
             }
             next_round();
         }
 
         DEVICE auto operands(int place, int i) const {
-            auto a = tiles_[place][i].template operands<Mma>();
-            if constexpr (Format::kNarrow) {
-                NarrowCodes::lower(a);
-            }
-            return a;
+            return tiles_[place][i].template operands<Mma>();
         }
 
-        // For a whole warp, and for the round's tiles in order.
-        DEVICE RowFactors<Format> factors(int place, int i) {
-            if constexpr (!kQuadScales) {
-                return factors_of(tiles_[place][i]);
-            } else {
-                if (place == 0 && i == 0) {
-                    own_factors_ = factors_of(own_tile_);
+        // For a whole warp, before each round.
+        DEVICE void decode_factors() {
+            if constexpr (Quad::kUsed) {
+#pragma unroll
+                for (int i = 0; i < kWarpTiles; ++i) {
+                    quads_[i].decode(tiles_[0][i].scales);
                 }
-                return own_factors_.of_quad_lane(place * kWarpTiles + i);
             }
         }
+
+        // For a whole warp.
+        DEVICE RowFactors<Format> factors(int place, int i) const {
+            if constexpr (Quad::kUsed) {
+                return quads_[i].of_tile(place);
+            } else {
+                return tiles_[place][i].factors();
+            }
+        }
+
+        DEVICE const BlockMinimums& minimums(int i) const { return quads_[i].minimums; }
 
         DEVICE void load(int place) {
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
-                if constexpr (kWide) {
-                    sources_[i].load_regardless(tiles_[place][i], place, policy_);
-                } else if constexpr (kQuadScales) {
-                    sources_[i].load_codes(tiles_[place][i], place, policy_);
+                Tile<Format, 2>& tile = tiles_[place][i];
+                const int scales_place = Quad::kUsed ? Quad::tile() : place;
+                const bool has_scales = !kWide && (!Quad::kUsed || place == 0);
+                if constexpr (kWholeRounds) {
+                    sources_[i].load_codes_regardless(tile, place, policy_);
                 } else {
-                    sources_[i].load(tiles_[place][i], place, policy_);
+                    sources_[i].load_codes(tile, place, policy_);
                 }
-            }
-            if (kQuadScales && place == 0) {
-                own_source_.load_scales(own_tile_, 0);
+                if (has_scales && kWholeRounds) {
+                    // The row tiles then share their offsets.
+                    __builtin_assume(sources_[i].tile() == sources_[0].tile());
+                    sources_[i].load_stage_scales(tile, scales_place);
+                } else if (has_scales) {
+                    sources_[i].load_scales(tile, scales_place);
+                }
             }
         }
 
         DEVICE void next_round() {
+            const uint32_t tiles =
+                !kWholeRounds || sources_[0].left() > kRoundTiles ? kRoundTiles : 0;
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
-                // Loads without a condition must stay in the last round, which the layout pads.
-                sources_[i].advance(!kWide || sources_[i].left() > kRoundTiles ? kRoundTiles : 0);
+                sources_[i].advance(tiles);
             }
-            own_source_.advance(kRoundTiles);
-            prefetch(kPrefetchRounds);
+            if (kPrefetchTiles == kRoundTiles || sources_[0].tile() % kPrefetchTiles == 0) {
+                prefetch(kPrefetchLead);
+            }
         }
 
       private:
-        static DEVICE RowFactors<Format> factors_of(const Tile<Format, 2>& tile) {
-            RowFactors<Format> factors = tile.factors();
-            if constexpr (Format::kNarrow) {
-                NarrowCodes::raise(factors);
-            }
-            return factors;
-        }
-
-        DEVICE void prefetch(int round) {
+        DEVICE void prefetch(int ahead) {
 #pragma unroll
             for (int i = 0; i < kWarpTiles; ++i) {
-                sources_[i].template prefetch<kRoundTiles>(round * kRoundTiles);
+                sources_[i].template prefetch<kPrefetchTiles>(ahead);
             }
         }
 
         const CachePolicy policy_;
+        Quad quads_[kWarpTiles];
         TileLoader<Format, 2> sources_[kWarpTiles];
+        // With `Quad`, the first place has the scales of the lane's own tile, and the second none.
         Tile<Format, 2> tiles_[kRoundTiles][kWarpTiles] = {};
-        // With `kQuadScales`, the lane's tile. Only its scales are loaded.
-        TileLoader<Format, 2> own_source_;
-        Tile<Format, 2> own_tile_ = {};
-        RowFactors<Format> own_factors_;
     };
 
     // Multiplies the round's `place`th tile.
@@ -237,13 +246,32 @@ struct GemmSm80 {
             for (int i = 0; i < kWarpTiles; ++i) {
                 sums[i][group].template add_tile<Mma>(a[i], b, factors[i]);
                 if constexpr (Format::kOffsetCols > 0) {
-                    sums[i][group].add_offsets(planes + Source::kSumsOffset, place % kStageTiles,
+                    sums[i][group].add_offsets(planes + kPlaneBytes, place % kStageTiles,
                                                factors[i]);
                 }
             }
         }
         if (kWide) {
             weights.load(place);
+        }
+    }
+
+    // After a block's second stage.
+    template <int Groups>
+    static DEVICE void add_minimums(const Weights& weights, const uint8_t* round,
+                                    Accumulator<Format, Planes> (&sums)[kWarpTiles][Groups]) {
+#pragma unroll
+        for (int group = 0; group < Groups; ++group) {
+            const uint4 b =
+                load_matrices(as<uint4>(round + group * kGroupBytes + kPlaneBytes) + lane_id());
+#pragma unroll
+            for (int i = 0; i < kWarpTiles; ++i) {
+                const auto& [a, scales] = weights.minimums(i);
+                float exact[2][kLaneOutputs] = {};
+                mma_f16(exact[0], {a[0], a[1], a[2], a[3]}, b.x, b.y);
+                mma_f16(exact[1], {a[0], a[1], a[2], a[3]}, b.z, b.w);
+                sums[i][group].add_scaled(exact, scales);
+            }
         }
     }
 
@@ -259,7 +287,7 @@ struct GemmSm80 {
     static DEVICE void compute(const GemmParams& p, const Work& work, uint8_t* shared,
                                uint32_t warp) {
         const uint32_t end = work.end_stage(p);
-        Weights weights(p, work, warp);
+        Weights weights(p, work, warp, shared);
         Producer producer(p, work, shared);
         pdl_wait();
         for (uint32_t slot = 0; slot < kRounds - 1; ++slot) {
@@ -273,6 +301,7 @@ struct GemmSm80 {
         uint32_t slot = 0;
         uint32_t drained = kRounds - 1;
         for (uint32_t first = work.first_stage(p); first < end; first += kRoundStages) {
+            weights.decode_factors();
             if (!kWide) {
                 meet<kLandedRounds>();
             }
@@ -294,6 +323,11 @@ struct GemmSm80 {
                 }
                 if (place == kRefillPlace) {
                     producer.request_into(drained);
+                }
+            }
+            if constexpr (kBlockOffsets<Format>) {
+                if (first % 2 == 1) {
+                    add_minimums(weights, shared + slot * kRoundBytes, sums);
                 }
             }
             weights.next_round();

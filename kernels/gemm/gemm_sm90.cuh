@@ -2,8 +2,9 @@
 //
 // A block computes up to 192 rows by 64 tokens, or 128 in f16, and loops over such tiles so that
 // the next one's loads overlap this one's stores. The host chooses the shape that fills the last
-// wave best. Two or three warpgroups multiply, 64 rows each, by the `Loop` that they are given.
-// While one unpacks or applies grouped scales, the others keep the tensor cores busy.
+// wave best, and may make the last tiles shorter. Two or three warpgroups multiply, 64 rows each,
+// by the `Loop` that they are given. While one unpacks or applies grouped scales, the others keep
+// the tensor cores busy.
 //
 // A fourth, the producer, fills a ring of stages by bulk copies, one warp each for activations,
 // weights, scales and run sums. Weights and scales do not wait for the previous kernel.
@@ -128,6 +129,16 @@ struct GemmSm90 {
         loop.template finish<Groups>(sums);
     }
 
+    // For a warpgroup that has no rows in the tile.
+    static DEVICE void pass_stages(const GemmParams& p, const Work& work, Ring& ring) {
+#pragma unroll 1
+        for (uint32_t stage = work.first_stage(p); stage < work.end_stage(p); ++stage) {
+            ring.filled().wait(ring.parity);
+            ring.drained().arrive();
+            ring.advance();
+        }
+    }
+
     static DEVICE Outliers outliers(const GemmParams& p, const Work& work) {
         return {p, work, as<typename Outliers::Room>(p.partials) + blockIdx.x};
     }
@@ -138,7 +149,11 @@ struct GemmSm90 {
                                uint32_t parity) {
         typename Loop::Sums sums[Room];
         const TileEnd epilogue(p, work, warp);
-        multiply<Least>(p, work, ring, warp, sums);
+        if (warp / WARPGROUP_WARPS * WARPGROUP_WARPS < work.row_tiles(p)) {
+            multiply<Least>(p, work, ring, warp, sums);
+        } else {
+            pass_stages(p, work, ring);
+        }
         if constexpr (!kConsumersGather) {
             ring.barriers.gathered.wait(parity);
         }

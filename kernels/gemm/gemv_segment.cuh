@@ -7,15 +7,14 @@
 template <class Format, int Pairs, class Mma, class Planes>
 class GemvSegment {
     // The tiles that a warp loads together. More would cost registers, and so resident warps.
-    static constexpr int kTiles = Format::kBits == 16                                     ? 2
-                                  : Format::kBits == 2 && !kGrouped<Format> && Pairs == 1 ? 8
-                                                                                          : 4;
+    static constexpr int kTiles = Format::kBits == 16 ? 2 : 4;
     static constexpr bool kSharedPlanes = Planes::kPlaneBytes < kLimbPlaneBytes;
     // Whether a tile's successor is requested as soon as it is unpacked.
     static constexpr bool kRolls = kSharedPlanes ? kGrouped<Format> : Format::kSlowToUnpack;
     // Whether activations too are loaded a round ahead, since too few warps would hide their wait.
     static constexpr bool kHoldsLimbs = kRolls && Pairs == 1 && !kSharedPlanes;
     static_assert((kHoldsLimbs ? 2 : 1) * kTiles <= READ_AHEAD_STAGES * kStageTiles);
+    static_assert(!kBlockOffsets<Format> || kTiles * TILE_COLS == kMinimumBlockCols);
     // Exact sums move to 64 bits this often, which lets a row have any length.
     static constexpr uint32_t kFlushTiles = 1024;
     using Sums = GemvSums<Format, Mma, Planes>;
@@ -108,6 +107,9 @@ class GemvSegment {
                     limbs_[i] = *as<uint4>(line(pair, kTiles + i));
                 } else {
                     sums_[pair].add_limbs(a, *as<uint4>(line(pair, i)), factors, run_sums(pair, i));
+                }
+                if (i == kTiles - 1) {
+                    sums_[pair].end_block(factors);
                 }
             }
         }

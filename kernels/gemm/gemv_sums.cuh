@@ -14,6 +14,15 @@
 DEVICE bool holds_top() { return lane_id() % 2; }
 DEVICE uint32_t lane_row() { return 2 * quad_id() + holds_top(); }
 
+// What a run's sums of top and of low limbs start from. Together that is zero. Digits have the bits
+// of limbs only if `group_sum` rounds once, for which `lower` must lie within 2^24 codes of zero.
+// With large runs it would reach from 2^16 less than that below, to 2^16 more above.
+template <class Format>
+constexpr int kTopStart = Format::kLargeRuns ? Format::kOperandFactor : 0;
+
+template <class Format>
+constexpr int kLowStart = -kTopLimbWeight*(kTopStart<Format>);
+
 template <class Sum>
 struct RowSums {
     Sum top;
@@ -60,6 +69,16 @@ class GemvSums {
             }
         }
         scaled_ = add_run_sums(scaled_, run_sums, factors.offsets, 0);
+        add_minimums(factors, run_sums);
+    }
+
+    // After the last tile of a record, whose `factors` these are.
+    DEVICE void end_block(const Factors& factors) {
+        if constexpr (kBlockOffsets<Format>) {
+            scaled_ = fmaf(static_cast<float>(minimums_) * kTopLimbUnit, factors.minimum_scales[0],
+                           scaled_);
+            minimums_ = 0;
+        }
     }
 
     // A single token leaves the second's columns free. They take the second half of a round of
@@ -78,6 +97,7 @@ class GemvSums {
             const uint4 b[2] = {b_of(i), b_of(kHalf + i)};
             factors[i] = factors_of(i);
             run_sums[i] = sums_of(i);
+            add_minimums(factors[i], run_sums[i]);
             int group[4];
             start_run(group);
 #pragma unroll
@@ -106,6 +126,11 @@ class GemvSums {
                 }
             }
             scaled_ = __shfl_sync(kAllLanes, scaled_, 2 * half + holds_top(), 4);
+        }
+        if constexpr (kBlockOffsets<Format>) {
+            static_assert(Tiles * TILE_COLS == kMinimumBlockCols);
+            minimums_ += __shfl_xor_sync(kAllLanes, minimums_, 2);
+            end_block(factors[0]);
         }
     }
 
@@ -137,6 +162,16 @@ class GemvSums {
         c[1] = c[3] = holds_top() ? kTopStart<Format> : kLowStart<Format>;
     }
 
+    DEVICE void add_minimums(const Factors& factors, TileSums run_sums) {
+        if constexpr (kBlockOffsets<Format>) {
+#pragma unroll
+            for (int step = 0; step < kTileSteps; ++step) {
+                minimums_ += static_cast<long long>(factors.minimums[step][0]) * run_sums.of[step];
+            }
+        }
+    }
+
     int exact_[4] = {};
+    long long minimums_ = 0;
     float scaled_ = 0.0f;
 };

@@ -264,8 +264,7 @@ class RowShare {
             }
 #pragma unroll
             for (int i = 0; i < kBatch; ++i) {
-                vec4s[i] = zip_vec4(vec4s[i], factors[i],
-                                    [](float a, float b) { return __fmul_rn(a, b); });
+                vec4s[i] = times(vec4s[i], factors[i]);
             }
         }
     }

@@ -54,6 +54,13 @@ struct S8Mma : UnpackingMma {
     static DEVICE void multiply(int (&c)[4], const uint32_t (&a)[4], int step, uint4 b) {
         mma_s8(c, a, step % 2 ? b.z : b.x, step % 2 ? b.w : b.y);
     }
+
+    // For a format of four steps, each of which has zeros for half its columns. From sm_80 on.
+    static DEVICE void multiply_half(int (&c)[4], const uint32_t (&a)[4], int step, uint4 b) {
+        const uint32_t halves[2] = {step % 2 ? b.z : b.x, step % 2 ? b.w : b.y};
+        const int half = step / kTileSteps;
+        mma_s8(c, {a[2 * half], a[2 * half + 1]}, halves[half]);
+    }
 };
 
 // For q4 weights and 4-bit activations: the whole tile in one instruction, with no unpacking.

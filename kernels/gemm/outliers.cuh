@@ -27,9 +27,9 @@ struct OutlierRound {
 // Sums slots' outliers for `Runs` aligned runs of `Rows` rows.
 //
 // The weights are a gather that waits for the list, which makes two trips to memory. So a round
-// takes several outliers, and loads them before it knows how many there are. The gather costs L1 a
-// cycle for every four rows. Trained models have their outliers in a few fixed columns, so a
-// round's weights are kept for the next slot.
+// takes several outliers, and loads them before it knows how many there are. The gather's time goes
+// with the cache lines that it touches. Trained models have their outliers in a few fixed columns,
+// so a round's weights are kept for the next slot.
 template <class Format, int Runs, int Rows>
 class OutlierSummer {
   public:
@@ -77,15 +77,15 @@ class OutlierSummer {
     }
 
     DEVICE void gather(const Matrix& matrix, const uint32_t (&runs)[Runs]) {
+        // In this form the compiler sees that neighbouring rows share a load.
+        const auto row_of = [&](int run, int row) { return (runs[run] & ~(Rows - 1u)) | row; };
         typename Format::Raw raw[OUTLIER_ROUND][Runs][Rows];
         each_term([&](int place, int run, int row) {
-            raw[place][run][row] =
-                Format::fetch(matrix, runs[run] / Rows * Rows + row, cols_[place]);
+            raw[place][run][row] = Format::fetch(matrix, row_of(run, row), cols_[place]);
         });
         each_term([&](int place, int run, int row) {
-            weights_[place][run][row] =
-                Format::dequant(matrix, raw[place][run][row], runs[run] / Rows * Rows + row,
-                                cols_[place], cols_[place] % 4);
+            weights_[place][run][row] = Format::dequant(
+                matrix, raw[place][run][row], row_of(run, row), cols_[place], cols_[place] % 4);
         });
     }
 
@@ -96,7 +96,8 @@ class OutlierSummer {
 // The sums of a tiled GEMM's block, for each of its tokens and pairs of rows.
 template <class Format, int RowTiles, int Tokens>
 class BlockOutliers {
-    static constexpr int kPairs = RowTiles * TILE_ROWS / 2;
+    static constexpr int kTilePairs = TILE_ROWS / 2;
+    static constexpr int kPairs = RowTiles * kTilePairs;
     static constexpr int kRuns = kPairs / kLanes;
 
   public:
@@ -129,9 +130,9 @@ class BlockOutliers {
         uint32_t rows[kRuns];
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
-            const uint32_t pair =
-                min(run * kLanes + lane_id(), p_.block_row_tiles * TILE_ROWS / 2 - 1);
-            rows[run] = min(work_.first_row_tile(p_) * TILE_ROWS + 2 * pair, p_.layout.rows - 1);
+            const uint32_t tile =
+                min((run * kLanes + lane_id()) / kTilePairs, work_.row_tiles(p_) - 1);
+            rows[run] = (work_.first_row_tile(p_) + tile) * TILE_ROWS + lane_id() % kTilePairs * 2;
         }
         OutlierSummer<Format, kRuns, 2> summer;
         for (; lanes != 0; lanes &= lanes - 1) {
@@ -148,7 +149,7 @@ class BlockOutliers {
 
     // For a lane's two rows of the block's `index`th row tile.
     DEVICE float2 of(uint32_t token, uint32_t index) const {
-        return room_[token][index * TILE_ROWS / 2 + quad_id()];
+        return room_[token][index * kTilePairs + quad_id()];
     }
 
   private:

@@ -4,7 +4,8 @@
 // - With one scale per row, the sum is an exact integer and is rounded once.
 // - With grouped scales, each 32 or 64 columns are summed exactly and then added in f32, in column
 //   order within a segment. Segments are added in order too, and depend only on the row's length.
-//   A tile's offsets follow its scales.
+//   A tile's offsets follow its scales. Integer minimums times their run sums are summed exactly
+//   instead, over a block, and follow its last tile as one term.
 // - f16 operands are grouped in the same way. Their 64 columns are one fixed chain of f16 MMAs.
 #pragma once
 
@@ -40,15 +41,6 @@ struct Total<true> {
     DEVICE float in_top_limbs() const { return sum; }
 };
 
-// What a run's sums of top and of low limbs start from. Together that is zero. Digits have the bits
-// of limbs only if `group_sum` rounds once, for which `lower` must lie within 2^24 codes of zero.
-// With large runs it would reach from 2^16 less than that below, to 2^16 more above.
-template <class Format>
-constexpr int kTopStart = Format::kLargeRuns ? Format::kOperandFactor : 0;
-
-template <class Format>
-constexpr int kLowStart = -kTopStart<Format>* kTopLimbWeight;
-
 // The exact sums of one scaled run of columns. `lower` joins the middle and the low limb.
 DEVICE float group_sum(int top, int lower) {
     return fmaf(static_cast<float>(lower), kTopLimbUnit, static_cast<float>(top));
@@ -66,7 +58,7 @@ DEVICE float add_group(float sum, float high, float low, float scale) {
 // Adds a tile's offsets of one row, times a token's run sums.
 template <int Cols, class Offsets>
 DEVICE float add_run_sums(float sum, const RunSums<Cols>& sums, const Offsets& offsets, int row) {
-    if constexpr (Cols > 0) {
+    if constexpr (Cols > 0 && Cols != kMinimumBlockCols) {
 #pragma unroll
         for (int run = 0; run < TILE_COLS / Cols; ++run) {
             sum = fmaf(sums.of[run], offsets[run][row], sum);

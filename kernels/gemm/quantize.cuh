@@ -42,14 +42,6 @@ DEVICE RowPlace place_of_row(const QuantizeParams& p, uint32_t row) {
     return {run.input_row + index, run.first_group * GROUP_TOKENS + index};
 }
 
-// A long row's block has an SM to itself, which would idle while the next one's row arrives.
-DEVICE void prefetch_later_row(const QuantizeParams& p, uint32_t row) {
-    const uint32_t col = threadIdx.x * (LINE_BYTES / sizeof(float));
-    if (p.wave_rows > 0 && row < p.rows && col < p.cols) {
-        prefetch_line(p.input + place_of_row(p, row).input_row * p.input_stride + col);
-    }
-}
-
 template <bool Held>
 DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint32_t slot) {
     const uint32_t part_mask = (1 << p.row_block_shift) - 1;
@@ -109,6 +101,17 @@ DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint3
         if ((kCount == MAX_LIMBS || kDigits) && p.offset_cols & kLongRunCols) {
             write_run_sums(GroupPlanes<kCount, kLongRunCols>{});
         }
+        if ((kCount == MAX_LIMBS || kDigits) && p.offset_cols & kMinimumBlockCols) {
+            using Where = GroupPlanes<kCount, kMinimumBlockCols>;
+            uint8_t* line = group + Where::kSumsOffset + token * sizeof(uint4);
+            if (swizzled) {
+                write_part([&](uint32_t col, float4 vec4) {
+                    writer.template write_sum_digits<Where>(col, vec4, line);
+                });
+            } else {
+                write_run_sums(Where{});
+            }
+        }
         if (kCount == MAX_LIMBS && p.offset_cols & kShortRunCols) {
             write_run_sums(GroupPlanes<MAX_LIMBS, kShortRunCols>{});
         }
@@ -136,7 +139,7 @@ DEVICE void quantize_row(const QuantizeParams& p) {
     if (row >= p.rows) {
         return assist_gemms(p, blockIdx.x - (p.rows << p.row_block_shift));
     }
-    if (p.places_from_device) {
+    if (p.places) {
         pdl_wait();
     }
     const RowPlace place = place_of_row(p, row);
@@ -149,7 +152,6 @@ DEVICE void quantize_row(const QuantizeParams& p) {
     input.whole = p.cols % 4 == 0 && is_aligned<float4>(input.input) &&
                   is_aligned<float4>(input.gate) && is_aligned<float4>(input.norm);
     pdl_wait();
-    prefetch_later_row(p, row + p.wave_rows);
     quantize_share<Held>(p, input, place.slot);
 }
 

@@ -18,23 +18,18 @@ class PlaneWriter {
           factor_(amax > 0.0f && isfinite(amax) ? rounding.amax_code / amax : 0.0f),
           start_(start) {}
 
+    // For a whole warp.
     DEVICE void write(uint32_t col, float4 vec4) const {
-        constexpr bool kDigits = std::is_same_v<Planes, DigitPlanes>;
-        uint32_t words[Planes::kCount];
-        if constexpr (kDigits) {
-            split_digits(vec4, words);
-        } else {
-            split(vec4, words);
-        }
         uint8_t* target = start_ + uint64_t{col / STAGE_COLS} * Planes::kStageBytes;
-        // The swizzle may put the odd columns' digits before the even ones'.
-        const int to_odd =
-            reinterpret_cast<uintptr_t>(start_) & kSwizzleBytes ? -kSwizzleBytes : kSwizzleBytes;
+        if constexpr (std::is_same_v<Planes, DigitPlanes>) {
+            write_digits(target, vec4);
+        } else {
+            uint32_t words[Planes::kCount];
+            split(vec4, words);
 #pragma unroll
-        for (int plane = 0; plane < Planes::kCount; ++plane) {
-            const int offset = kDigits && plane % 2 ? (plane - 1) * Planes::kPlaneBytes + to_odd
-                                                    : plane * Planes::kPlaneBytes;
-            *as<uint32_t>(target + offset) = words[plane];
+            for (int plane = 0; plane < Planes::kCount; ++plane) {
+                *as<uint32_t>(target + plane * Planes::kPlaneBytes) = words[plane];
+            }
         }
     }
 
@@ -44,20 +39,47 @@ class PlaneWriter {
         using Sums = typename Where::Sums;
         constexpr uint32_t kRuns = sizeof(Sums) / sizeof(float);
         constexpr uint32_t kRunLanes = TILE_COLS / kRuns / 4;
-        int sum = code(vec4.x) + code(vec4.y) + code(vec4.z) + code(vec4.w);
-#pragma unroll
-        for (int distance = 1; distance < kRunLanes; distance *= 2) {
-            sum += __shfl_xor_sync(kAllLanes, sum, distance);
-        }
+        const int sum = run_sum<kRunLanes>(vec4);
         const uint32_t run = lane_id() / kRunLanes;
         Sums* sums = as<Sums>(token_sums + uint64_t{col / STAGE_COLS} * Where::kStageBytes +
                               run / kRuns * Where::kSumsTileBytes);
         if (lane_id() % kRunLanes == 0) {
-            sums->of[run % kRuns] = static_cast<float>(sum) * kTopLimbUnit;
+            if constexpr (std::is_same_v<Sums, RunSums<kMinimumBlockCols>>) {
+                sums->of[run % kRuns] = sum;
+            } else {
+                sums->of[run % kRuns] = static_cast<float>(sum) * kTopLimbUnit;
+            }
+        }
+    }
+
+    // The same as digits, of which each of a run's first four lanes stores one.
+    template <class Where>
+    DEVICE void write_sum_digits(uint32_t col, float4 vec4, uint8_t* token_sums) const {
+        constexpr uint32_t kRunLanes = kStepCols / 4;
+        constexpr int kDigitBits = 7;
+        const uint32_t digit = lane_id() % kRunLanes;
+        const uint32_t stage = col / STAGE_COLS;
+        const int mask = (digit == 0 ? ~0u : (1u << kDigitBits) - 1)
+                         << (3 - digit % 4) * kDigitBits;
+        const float value = static_cast<float>(run_sum<kRunLanes>(vec4) & mask) * kTopLimbUnit;
+        uint8_t* line = token_sums + uint64_t{stage | 1} * Where::kStageBytes +
+                        (digit / 2 * 2 + stage % 2) * Where::Sums::kMatrixBytes;
+        if (digit < 4) {
+            as<uint16_t>(line)[lane_id() / kRunLanes * 2 + digit % 2] = pack_halves(value, 0.0f);
         }
     }
 
   private:
+    template <int RunLanes>
+    DEVICE int run_sum(float4 vec4) const {
+        int sum = code(vec4.x) + code(vec4.y) + code(vec4.z) + code(vec4.w);
+#pragma unroll
+        for (int distance = 1; distance < RunLanes; distance *= 2) {
+            sum += __shfl_xor_sync(kAllLanes, sum, distance);
+        }
+        return sum;
+    }
+
     DEVICE void split(float4 vec4, uint32_t (&words)[MAX_LIMBS]) const {
         const uint32_t a = limbs(vec4.x);
         const uint32_t b = limbs(vec4.y);
@@ -86,18 +108,22 @@ class PlaneWriter {
         words[1] = pack_halves(tops.z, tops.w);
     }
 
-    DEVICE void split_digits(float4 vec4, uint32_t (&words)[HALF_PLANES]) const {
+    // An even lane stores the even columns of two lanes, and its neighbour the odd ones, so that
+    // every store fills its sectors.
+    DEVICE void write_digits(uint8_t* target, float4 vec4) const {
         constexpr float kUnit = kTopLimbUnit / kDigitUnit;
         const auto digits = [&](float value) {
             const int high = (code(value) + kHighDigitWeight / 2) & -kHighDigitWeight;
             return float2{high * kUnit, (code(value) - high) * kUnit};
         };
-        const float2 all[] = {digits(vec4.x), digits(vec4.y), digits(vec4.z), digits(vec4.w)};
-#pragma unroll
-        for (int pair = 0; pair < 2; ++pair) {
-            words[pair] = pack_halves(all[pair].x, all[2 + pair].x);
-            words[2 + pair] = pack_halves(all[pair].y, all[2 + pair].y);
-        }
+        const bool odd = lane_id() % 2;
+        const float first = __shfl_xor_sync(kAllLanes, odd ? vec4.x : vec4.y, 1);
+        const float second = __shfl_xor_sync(kAllLanes, odd ? vec4.z : vec4.w, 1);
+        const float2 all[] = {digits(odd ? first : vec4.x), digits(odd ? second : vec4.z),
+                              digits(odd ? vec4.y : first), digits(odd ? vec4.w : second)};
+        *as<uint2>(target) = {pack_halves(all[0].x, all[1].x), pack_halves(all[2].x, all[3].x)};
+        *as<uint2>(target + 2 * Planes::kPlaneBytes) = {pack_halves(all[0].y, all[1].y),
+                                                        pack_halves(all[2].y, all[3].y)};
     }
 
     DEVICE int code(float value) const { return __float2int_rn(value * factor_) * unit_; }

@@ -1,13 +1,14 @@
 // The tile scheduler: which job, rows, tokens and split-K range a block of a GEMM computes.
 #pragma once
 
+#include "common/divisor.cuh"
 #include "gemm/activations.cuh"
 
-// A few jobs travel in the parameter block. A longer table is written by the kernel before, so it
-// can be read only after waiting, and the first weights are requested that much later.
+// The first jobs travel in the parameter block. A longer table is written by the kernel before, so
+// it can be read only after waiting.
 DEVICE GemmJob job_of(const GemmParams& p, uint32_t token_block) {
-    if (p.job_table == nullptr) {
-        return entry_of_block(p.jobs, p.job_count, token_block);
+    if (token_block < p.inline_blocks) {
+        return entry_of_block(p.jobs, min(p.job_count, uint32_t{INLINE_JOBS}), token_block);
     }
     pdl_wait();
     if (p.job_count == 0) {
@@ -18,6 +19,11 @@ DEVICE GemmJob job_of(const GemmParams& p, uint32_t token_block) {
             asm volatile("exit;");
         }
         return job;
+    }
+    // In decode, every job is one token block.
+    const GemmJob guess = p.job_table[min(token_block, p.job_count - 1)];
+    if (guess.first_block == token_block) {
+        return guess;
     }
     // Each lane counts among its share of the table, so that the search is one trip to memory.
     uint32_t before = 0;
@@ -41,15 +47,16 @@ struct Work {
     uint32_t tile;
 
     DEVICE Work(const GemmParams& p, uint32_t block, uint32_t block_tokens, uint32_t splits) {
-        const uint32_t per_token_block = p.row_blocks * splits;
-        const GemmJob job = job_of(p, block / per_token_block);
+        const GemmJob job = job_of(p, block / p.blocks_per_token_block);
         const uint32_t token_blocks = ceil_div(job.tokens, block_tokens);
-        const uint32_t within = block - job.first_block * per_token_block;
-        const uint32_t token_block = within % token_blocks;
+        const uint32_t within = block - job.first_block * p.blocks_per_token_block.value;
+        // A division would be much of what a GEMV's block does before its first load.
+        const uint32_t part = job.tokens <= block_tokens ? within : within / token_blocks;
+        const uint32_t token_block = within - part * token_blocks;
         const uint32_t first_token = token_block * block_tokens;
         weights = reinterpret_cast<const uint8_t*>(job.weights);
-        row_block = within / token_blocks / splits;
-        split = within / token_blocks % splits;
+        row_block = part / splits;
+        split = part % splits;
         first_slot = job.first_group * GROUP_TOKENS + first_token;
         output_row = job.output_row + first_token;
         tokens = min(block_tokens, job.tokens - first_token);
@@ -69,11 +76,13 @@ struct Work {
 
     // In a tiled kernel.
     DEVICE uint32_t first_row_tile(const GemmParams& p) const {
-        return row_block * p.block_row_tiles;
+        const uint32_t short_blocks = row_block - min(row_block, p.full_row_blocks);
+        return row_block * p.block_row_tiles - short_blocks * WARPGROUP_WARPS;
     }
 
     DEVICE uint32_t row_tiles(const GemmParams& p) const {
-        return min(p.block_row_tiles, ::row_tiles(p.layout) - first_row_tile(p));
+        const uint32_t missing = row_block < p.full_row_blocks ? 0 : WARPGROUP_WARPS;
+        return min(p.block_row_tiles - missing, ::row_tiles(p.layout) - first_row_tile(p));
     }
 
     DEVICE uint32_t first_group() const { return first_slot / GROUP_TOKENS; }

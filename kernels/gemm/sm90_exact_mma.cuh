@@ -120,9 +120,11 @@ class DigitMma : public F16Mma<Format> {
             const int slice = i / 4 % Base::kStepSlices;
             const int fragment = 2 * (first_slice(step) + slice) + i % 2;
             const int parity = i / 2 % 2;
+            const uint32_t word = tile.codes.words[fragment % 4];
             a.step[step][slice][i % 4] =
-                kNibbles ? of_nibbles(tile.codes.words[fragment % 4], fragment / 4, parity)
-                         : of_bytes(bytes.step[step][fragment % 4], parity);
+                kSubnormal ? word >> (8 * parity) & kLowNibbles << (4 * step)
+                : kNibbles ? of_nibbles(word, fragment / 4, parity)
+                           : of_bytes(bytes.step[step][fragment % 4], parity);
         }
         return a;
     }
@@ -131,7 +133,15 @@ class DigitMma : public F16Mma<Format> {
         return Base::slices(stage, group, tile, first_slice(step));
     }
 
+    // What a step's sums are worth, in top limbs.
+    static DEVICE float sum_unit(int step) {
+        return kSubnormal ? kDigitUnit * 0x1p24f / (1 << (4 * step)) : 1.0f;
+    }
+
   private:
+    static constexpr uint32_t kLowNibbles = 0x000f000f;
+    // Unsigned nibbles are subnormal f16s where they lie, in units that the scales make up for.
+    static constexpr bool kSubnormal = Format::kBits == 4 && Format::kOffsetCols > 0;
     // Whether operands are the codes themselves, at the top of a byte.
     static constexpr bool kNibbles = Format::kBits == 4 && Format::kOperandFactor == 16;
 
@@ -148,8 +158,8 @@ class DigitMma : public F16Mma<Format> {
     // A low nibble needs no shift, if it goes into 64.5.
     static DEVICE uint32_t of_nibbles(uint32_t word, bool high, int parity) {
         constexpr uint32_t kZeros = 0x54085408;
-        constexpr uint32_t kLow = 0x000f000f;
-        return high ? of_bytes(word, parity, kLow << 4)
-                    : subtract_halves(mask_and_flip(word >> (8 * parity), kLow, kZeros), kZeros);
+        return high ? of_bytes(word, parity, kLowNibbles << 4)
+                    : subtract_halves(mask_and_flip(word >> (8 * parity), kLowNibbles, kZeros),
+                                      kZeros);
     }
 };

@@ -5,6 +5,7 @@
 // compiled for.
 #pragma once
 
+#include "gemm/quad_factors.cuh"
 #include "gemm/sm90_exact_mma.cuh"
 
 // With one scale for the row, the sums stay in the tensor cores' registers from end to end.
@@ -47,44 +48,6 @@ struct RowScaleLoop : Sm90Loop {
     }
 };
 
-// The scales and offsets of a stage, for formats that have one of each for every step. Decoding
-// them is much work, so a quad's lanes take a step each, and trade through shared memory.
-template <class Format>
-class QuadFactors {
-  public:
-    static constexpr bool kUsed = Format::kOffsetCols == kStepCols;
-    static constexpr int kSharedBytes = kUsed ? WGMMA_WARPS * kLanes * sizeof(float4) : 0;
-
-    QuadFactors() = default;
-    DEVICE explicit QuadFactors(uint8_t* shared)
-        : quad_(as<float4>(shared) + threadIdx.x / 4 * 4) {}
-
-    // For a whole warp.
-    template <class Block>
-    DEVICE void decode(const Block& stage) const {
-        static_assert(kStageTiles * kTileSteps == 4);
-        const TileScales<Format, 2> scales = stage.read_scales(quad_lane() / kTileSteps);
-        const RowScales first = scales.of_row(0, scales.sub_scales().x);
-        const RowScales second = scales.of_row(1, scales.sub_scales().y);
-        const uint32_t step = quad_lane() % kTileSteps;
-        __syncwarp();
-        quad_[quad_lane()] = {Format::scale(first, step), Format::scale(second, step),
-                              Format::offset(first, step) * Format::kOperandFactor,
-                              Format::offset(second, step) * Format::kOperandFactor};
-        __syncwarp();
-    }
-
-    DEVICE RowFactors<Format> of_tile(int tile) const {
-        const float4 first = quad_[tile * kTileSteps];
-        const float4 second = quad_[tile * kTileSteps + 1];
-        return {{{first.x, first.y}, {second.x, second.y}},
-                {{first.z, first.w}, {second.z, second.w}}};
-    }
-
-  private:
-    float4* quad_;
-};
-
 // A stage with grouped scales. Each scaled run of columns has exact sums of its own, which are then
 // scaled in f32. A piece is one run for a few token groups. As many are under way as there are
 // registers for, so that a narrow tile does not wait for the tensor cores after each.
@@ -104,7 +67,7 @@ class PiecePipeline {
     using Exact = typename Mma::GroupSums[kWidth];
 
   public:
-    DEVICE PiecePipeline(const typename Mma::Block& stage, QuadFactors<Format> quad,
+    DEVICE PiecePipeline(const typename Mma::Block& stage, QuadFactors<Format>& quad,
                          typename Mma::Sums* sums)
         : stage_(stage), quad_(quad), sums_(sums) {}
 
@@ -155,7 +118,8 @@ class PiecePipeline {
         constexpr int kTile = kPiece / kTilePieces;
         if constexpr (QuadFactors<Format>::kUsed && kPiece % kTilePieces == 0) {
             if constexpr (kPiece == 0) {
-                quad_.decode(stage_);
+                const float unit = quad_.step() == 0 ? Mma::sum_unit(0) : Mma::sum_unit(1);
+                quad_.decode(stage_.read_scales(quad_.tile()), unit);
             }
             factors_[kTile] = quad_.of_tile(kTile);
         }
@@ -187,7 +151,7 @@ class PiecePipeline {
     }
 
     const typename Mma::Block& stage_;
-    const QuadFactors<Format> quad_;
+    QuadFactors<Format>& quad_;
     typename Mma::Sums* sums_;
     typename Mma::Operands a_[kStageTiles];
     RowFactors<Format> factors_[kStageTiles];
@@ -202,7 +166,8 @@ struct GroupScaleLoop : Sm90Loop {
     static constexpr int kFewGroups = 1;
 
     static constexpr int kEarlierBytes = kGroups * WGMMA_WARPS * kLanes * sizeof(float4);
-    static constexpr int kSharedBytes = kEarlierBytes + QuadFactors<Format>::kSharedBytes;
+    static constexpr int kSharedBytes =
+        kEarlierBytes + WGMMA_WARPS * QuadFactors<Format>::kWarpBytes;
 
     // The sums of earlier segments wait in shared memory, which leaves their registers to pieces.
     float4* earlier;
@@ -240,8 +205,35 @@ struct GroupScaleLoop : Sm90Loop {
     }
 
     template <int Groups>
-    DEVICE void multiply(const Block& stage, Sums* sums) const {
+    DEVICE void multiply(const Block& stage, Sums* sums) {
         PiecePipeline<Format, Mma, Groups>(stage, quad, sums).run();
+        if constexpr (kBlockOffsets<Format>) {
+            if (stage.stage % 2 == 1) {
+                add_minimums<Groups>(stage, sums);
+            }
+        }
+    }
+
+  private:
+    template <int Groups>
+    DEVICE void add_minimums(const Block& stage, Sums* sums) {
+        constexpr int kMatrixBytes = RunSums<kMinimumBlockCols>::kMatrixBytes;
+        constexpr int kWidth = Mma::width(Groups);
+        float exact[Groups][2][kLaneOutputs];
+        pin(quad.minimums.a);
+        wgmma_begin();
+#pragma unroll
+        for (int first = 0; first < Groups; first += kWidth) {
+            const auto b =
+                SharedOperand::of_matrices(stage.run_sums(first), kMatrixBytes, 2 * kMatrixBytes);
+            wgmma_halves<2 * kWidth * GROUP_TOKENS>(*exact[first], quad.minimums.a, b, false);
+        }
+        wgmma_finish();
+        pin(exact);
+#pragma unroll
+        for (int group = 0; group < Groups; ++group) {
+            sums[group].add_scaled(exact[group], quad.minimums.scales);
+        }
     }
 };
 

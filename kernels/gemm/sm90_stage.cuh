@@ -43,7 +43,7 @@ struct Stage {
     static constexpr int kRecords = Format::kGroupCols >= STAGE_COLS ? 1 : kStageTiles;
     static constexpr int kScaleBytes =
         kGrouped<Format> && !Format::kSharedScale ? kRecords * Format::kRecordBytes : 0;
-    static constexpr int kSumsBytes = kStageTiles * Source::kSumsTileBytes;
+    static constexpr int kSumsBytes = Source::Sums::kStageBytes;
     static constexpr int kScalesOffset = WGMMA_WARPS * kCodeBytes;
     static constexpr int kSumsOffset = kScalesOffset + WGMMA_WARPS * kScaleBytes;
     static constexpr int kGroupsOffset =
@@ -74,7 +74,7 @@ struct Stage {
                 groups.source_stride,
                 kSumsOffset,
                 kSumsBytes,
-                groups.count,
+                !kBlockOffsets<Format> || stage % 2 == 1 ? groups.count : 0,
                 kSumsBytes};
     }
 

@@ -10,19 +10,9 @@ struct Tile {
         // For each step that a scale follows, and each row.
         float of[Format::kSteps][Rows];
         float offsets[kOffsetRuns<Format> > 0 ? kOffsetRuns<Format> : 1][Rows];
-
-        // For a whole warp.
-        DEVICE Factors of_quad_lane(int lane) const {
-            float values[sizeof(Factors) / sizeof(float)];
-            memcpy(values, this, sizeof values);
-#pragma unroll
-            for (float& value : values) {
-                value = __shfl_sync(kAllLanes, value, lane, 4);
-            }
-            Factors theirs;
-            memcpy(&theirs, values, sizeof theirs);
-            return theirs;
-        }
+        // With `kBlockOffsets`, the factors of those.
+        int minimums[kTileSteps][Rows];
+        float minimum_scales[Rows];
     };
 
     Codes<Format::kBits> codes;
@@ -44,6 +34,11 @@ struct Tile {
             for (int step = 0; step < Format::kSteps; ++step) {
                 factors.of[step][row] =
                     scale_follows<Format>(step) ? Format::scale(own, step) : 0.0f;
+            }
+            if constexpr (kBlockOffsets<Format>) {
+                factors.minimums[0][row] = Format::minimum(own, 0);
+                factors.minimums[1][row] = Format::minimum(own, 1);
+                factors.minimum_scales[row] = Format::minimum_scale(own);
             }
             if constexpr (Format::kOffsetCols > 0) {
 #pragma unroll
@@ -87,6 +82,7 @@ class TileLoader {
     }
 
     DEVICE int left() const { return end_ - tile_; }
+    DEVICE uint32_t tile() const { return tile_; }
 
     // Promises that a whole record starts here, which lets its tiles share their addresses.
     DEVICE void assume_whole_record() const {
@@ -101,15 +97,21 @@ class TileLoader {
     }
 
     // Loads a tile's codes even if it is absent, and so reads whatever follows the row tile.
-    DEVICE void load_regardless(Loaded& loaded, int ahead, CachePolicy policy) const {
+    DEVICE void load_codes_regardless(Loaded& loaded, int ahead, CachePolicy policy) const {
         loaded.codes = LaneCodes::read(codes_ + ahead * Format::kTileBytes,
                                        [=](auto* at) { return load_past_l1(at, policy); });
+    }
+
+    // For a tile of the stage that starts here, which is present and lies in one record.
+    DEVICE void load_stage_scales(Loaded& loaded, int tile) const {
+        __builtin_assume(tile_ % kStageTiles == 0);
+        loaded.scales = TileScales<Format, Rows>::read(record(0), row_, tile_ | tile, ReadOnly{});
     }
 
     // An absent tile keeps its codes if scales of zero make them nothing.
     DEVICE void load_codes(Loaded& loaded, int ahead, CachePolicy policy) const {
         if (ahead < left()) {
-            load_regardless(loaded, ahead, policy);
+            load_codes_regardless(loaded, ahead, policy);
         } else if (!Format::kHasZeroScale) {
             loaded.codes = {};
         }
@@ -137,8 +139,13 @@ class TileLoader {
         if (offset < min(Tiles, left() - ahead) * Format::kTileBytes) {
             prefetch_line(address(ahead) + offset);
         }
-        if (kGrouped<Format> && Format::kRecordBytes > 0 &&
-            static_cast<int>(lane_id()) < min(Tiles, left() - ahead)) {
+        if constexpr (Format::kSubScaleBits > 0) {
+            static_assert(Tiles * TILE_COLS == Format::kGroupCols);
+            if (ahead < left() && offset < Format::kRecordBytes) {
+                prefetch_line(record(ahead) - TileScales<Format, Rows>::row_offset(row_) + offset);
+            }
+        } else if (kGrouped<Format> && Format::kRecordBytes > 0 &&
+                   static_cast<int>(lane_id()) < min(Tiles, left() - ahead)) {
             prefetch_line(record(ahead + lane_id()));
         }
     }
@@ -148,6 +155,10 @@ class TileLoader {
     DEVICE const uint8_t* record(int ahead) const {
         if constexpr (kTileRecords) {
             return records_ + ahead * Format::kRecordBytes;
+        }
+        if constexpr (Format::kGroupCols > 0) {
+            return records_ + uint64_t{(tile_ + ahead) / (Format::kGroupCols / TILE_COLS)} *
+                                  Format::kRecordBytes;
         }
         return records_ +
                uint64_t{(tile_ + ahead) * TILE_COLS >> group_shift_} * Format::kRecordBytes;

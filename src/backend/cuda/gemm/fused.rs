@@ -118,8 +118,8 @@ impl DeviceState {
         Ok(())
     }
 
-    /// Matrices of different resident formats take a launch each, as siblings. So many `copies` of the layer will
-    /// share the GPU.
+    /// Matrices of different resident formats take a launch each, as siblings. So many `copies` of
+    /// the layer will share the GPU.
     pub(super) fn plan_fused(&self, request: &LinearRow, copies: usize) -> Option<Vec<FusedPlan>> {
         let capabilities = self.capabilities;
         let aligned = |address: Address| (address.0 as usize).is_multiple_of(VEC4_BYTES);

@@ -17,10 +17,44 @@ pub(crate) const MAX_ARRIVALS: usize = ScratchSizes::FULL.partials() / (2 * PART
 /// How a GEMM's work is laid over blocks.
 pub(crate) struct Grid {
     pub launch: Launch<GemmParams>,
-    pub row_blocks: usize,
+    pub rows: RowBlocks,
     pub splits: usize,
     pub split_stages: u32,
     pub blocks: usize,
+}
+
+/// How the rows are cut. The blocks after the `full` ones are a warpgroup shorter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct RowBlocks {
+    pub count: usize,
+    pub full: usize,
+}
+
+impl RowBlocks {
+    fn equal(rows: u32, block_rows: usize) -> Self {
+        let count = (rows as usize).div_ceil(block_rows);
+        Self { count, full: count }
+    }
+
+    /// Adds as many as the last wave has room for, and shortens others by their rows.
+    fn filling(rows: u32, tile: WgmmaTile, token_blocks: usize, multiprocessors: usize) -> Self {
+        let equal = Self::equal(rows, (tile.row_tiles * TILE_ROWS) as usize);
+        let waves = (equal.count * token_blocks).div_ceil(multiprocessors);
+        if tile.row_tiles < WGMMA_WARPS || waves == 1 {
+            return equal;
+        }
+        let warpgroups = rows.div_ceil(WARPGROUP_WARPS * TILE_ROWS) as usize;
+        let in_short = (WGMMA_WARPS / WARPGROUP_WARPS) as usize - 1;
+        let count = (waves * multiprocessors / token_blocks).min(warpgroups.div_ceil(in_short));
+        let filled = Self { count, full: warpgroups.saturating_sub(in_short * count) };
+        if filled.short_waves(token_blocks, multiprocessors) > 0 { filled } else { equal }
+    }
+
+    /// The tiles that are short on every multiprocessor.
+    fn short_waves(self, token_blocks: usize, multiprocessors: usize) -> usize {
+        let waves = |row_blocks: usize| (row_blocks * token_blocks).div_ceil(multiprocessors);
+        waves(self.count) - waves(self.full)
+    }
 }
 
 pub(crate) fn segment_warps(layout: &Layout) -> u32 {
@@ -98,9 +132,15 @@ impl Gemm {
             let tokens = self.jobs.iter().map(|job| usize::from(job.tokens));
             let blocks: usize =
                 tokens.clone().map(|count| count.div_ceil(tile.tokens as usize)).sum();
-            let tiles = blocks * self.layout.rows.div_ceil(tile.row_tiles * TILE_ROWS) as usize;
-            let stages = self.split_time(tiles, self.best_split(tiles, capabilities), capabilities);
-            stages * tokens.map(|count| tile.stage_cost(count)).sum::<usize>() / blocks
+            let (rows, split_stages) =
+                self.cut(Choice(kernel, Tiling::Sm90(tile)), blocks, capabilities);
+            let stages = self.split_time(blocks * rows.count, split_stages, capabilities);
+            let short_stages =
+                rows.short_waves(blocks, capabilities.multiprocessors) * split_stages as usize;
+            // Fewer warpgroups hide less of each other's waits.
+            let row_tiles = stages * (tile.row_tiles + WARPGROUP_WARPS / 2) as usize
+                - short_stages * WARPGROUP_WARPS as usize;
+            row_tiles * tokens.map(|count| tile.stage_cost(count)).sum::<usize>() / blocks
         };
         let tile = covering.candidates().min_by_key(time).unwrap_or(covering);
         self.kernel = Choice(kernel, Tiling::Sm90(tile));
@@ -111,13 +151,9 @@ impl Gemm {
     }
 
     pub fn grid(&self, capabilities: &Capabilities) -> Grid {
-        let row_blocks = (self.layout.rows as usize).div_ceil(self.block_shape().0);
-        let tiles = row_blocks * self.token_blocks;
-        let tiled = matches!(self.kernel.1, Tiling::Sm80 | Tiling::Sm90(_));
-        let stages = self.layout.stages();
-        let split_stages = if tiled { self.best_split(tiles, capabilities) } else { stages };
-        let splits = stages.div_ceil(split_stages) as usize;
-        let blocks = tiles * splits;
+        let (rows, split_stages) = self.cut(self.kernel, self.token_blocks, capabilities);
+        let splits = self.layout.stages().div_ceil(split_stages) as usize;
+        let blocks = rows.count * self.token_blocks * splits;
         let looping = matches!(self.kernel.1, Tiling::Sm90(_));
         // Each looping block needs scratch for its outliers' sums, which are half as wide.
         let rooms = 2 * capabilities.scratch.partials() / self.kernel.partial_bytes(&self.layout);
@@ -126,18 +162,34 @@ impl Gemm {
             self.kernel.0.on(if looping { looping_blocks(blocks, at_once) } else { blocks });
         launch.threads /= self.kernel.blocks_per_sm(&self.layout);
         launch.shared_bytes /= self.kernel.blocks_per_sm(&self.layout);
-        Grid { launch, row_blocks, splits, split_stages, blocks }
+        Grid { launch, rows, splits, split_stages, blocks }
+    }
+
+    /// The row blocks of such a kernel, and the stages of a split.
+    fn cut(
+        &self,
+        kernel: Choice,
+        token_blocks: usize,
+        capabilities: &Capabilities,
+    ) -> (RowBlocks, u32) {
+        let (rows, stages) = (self.layout.rows, self.layout.stages());
+        let equal = RowBlocks::equal(rows, kernel.block_shape(&self.layout).0);
+        let tiled = matches!(kernel.1, Tiling::Sm80 | Tiling::Sm90(_));
+        let split_stages =
+            if tiled { self.best_split(equal.count * token_blocks, capabilities) } else { stages };
+        match kernel.1 {
+            Tiling::Sm90(tile) if split_stages == stages && self.device_jobs.is_none() => {
+                (RowBlocks::filling(rows, tile, token_blocks, capabilities.multiprocessors), stages)
+            }
+            _ => (equal, split_stages),
+        }
     }
 
     /// Split-K divides the columns among blocks when whole tiles would leave multiprocessors idle.
-    /// Returns the stages of a block. The small blocks of `mma.sync` may take single segments.
+    /// Returns the stages of a block. One of `mma.sync` may take a single segment.
     fn best_split(&self, tiles: usize, capabilities: &Capabilities) -> u32 {
         let stages = self.layout.stages();
-        // A wide block loads whole rounds, which the layout pads as counted from a row's start.
-        let round_stages = MMA_WIDE_ROUND_TILES * TILE_COLS / STAGE_COLS;
-        let cuts_rounds = self.layout.has_wide_blocks()
-            && !self.layout.segment_stages().is_multiple_of(round_stages);
-        let fewest = if self.kernel.1 == Tiling::Sm80 && !cuts_rounds { 1 } else { SPLIT_SEGMENTS };
+        let fewest = if self.kernel.1 == Tiling::Sm80 { 1 } else { SPLIT_SEGMENTS };
         let fits = |&split_stages: &u32| {
             // The outliers' sums take less than the room of one more split.
             let rooms = tiles * (stages.div_ceil(split_stages) as usize + 1);

@@ -25,10 +25,10 @@ const PREFETCH_BYTES: u32 = 2048;
 /// Where a pass keeps things in scratch.
 pub(super) struct Areas {
     partials: Address,
-    jobs: Address,
-    amaxes: Address,
-    outliers: Address,
-    activations: Address,
+    pub jobs: Address,
+    pub amaxes: Address,
+    pub outliers: Address,
+    pub activations: Address,
 }
 
 /// Halves are no faster for having fewer bits, so they ignore the lossy modes.
@@ -69,57 +69,6 @@ impl DeviceState {
         Ok(Areas { partials, jobs, amaxes, outliers, activations })
     }
 
-    pub(super) fn quantize(&mut self, request: &Gemms, pass: &Pass, areas: &Areas) -> Result<()> {
-        let (layout, precision) = (pass.gemms[0].layout, precision_of(request, pass));
-        // One table holds the jobs that do not fit their launches, and then the places likewise.
-        let mut table: Vec<u8> = Vec::new();
-        for gemm in pass.gemms.iter().filter(|gemm| gemm.has_job_table()) {
-            table.extend_from_slice(bytemuck::cast_slice(&gemm.jobs));
-        }
-        let job_bytes = table.len();
-        let inline = pass.runs.len() <= INLINE_JOBS;
-        if !inline {
-            table.extend_from_slice(bytemuck::cast_slice(&pass.places()));
-        }
-        let table = if table.is_empty() { Address::default() } else { self.main.table(&table)? };
-        let runs = if inline { &pass.runs[..] } else { &[] };
-        let on_host = self.staging.is_direct_input(request.input);
-        let cache_bytes = if on_host { self.capabilities.l2_prefetch_bytes } else { 0 };
-        // A second read of host memory would cross the bus again.
-        let row_block_shift = if on_host { 0 } else { pass.row_block_shift(&self.capabilities) };
-        let places = if inline { pass.device_places } else { Some(table + job_bytes) };
-        let params = QuantizeParams {
-            input: request.input.as_ptr(),
-            input_stride: request.input_stride.unwrap_or(layout.cols as usize) as u64,
-            rounding: Rounding::new(precision, request.norm),
-            gate: request.gate.unwrap_or_default().as_ptr(),
-            places: places.unwrap_or_default().as_ptr(),
-            places_from_device: pass.device_places.is_some().into(),
-            activations: areas.activations.as_ptr(),
-            amaxes: areas.amaxes.as_ptr(),
-            outliers: areas.outliers.as_ptr(),
-            host_jobs: table.as_ptr(),
-            device_jobs: areas.jobs.as_ptr(),
-            job_count: (job_bytes / size_of::<GemmJob>()) as u32,
-            outlier_stride: plan::outlier_stride(&layout),
-            cols: layout.cols,
-            stages: layout.stages(),
-            order: pass.order,
-            offset_cols: pass.offset_cols(),
-            rows: pass.rows as u32,
-            row_block_shift,
-            wave_rows: if on_host || places.is_some() {
-                0
-            } else {
-                pass.wave_rows(&self.capabilities)
-            },
-            l2_prefetch: pass.gemms[0].l2_prefetch(cache_bytes),
-            run_count: runs.len() as u32,
-            runs: padded(runs),
-        };
-        self.launch(pass.quantize_launch(&params.l2_prefetch, row_block_shift), &params)
-    }
-
     pub(super) fn multiply(
         &self,
         output: Address,
@@ -132,6 +81,7 @@ impl DeviceState {
         let one_wave = grid.blocks <= GEMV_BLOCKS as usize * self.capabilities.multiprocessors;
         let device_jobs = gemm.device_jobs.map(|jobs| jobs.table);
         let job_table = if gemm.has_job_table() { Some(areas.jobs) } else { device_jobs };
+        let (inline, later) = gemm.jobs.split_at(gemm.jobs.len().min(INLINE_JOBS));
         let params = GemmParams {
             layout,
             tables: self.tables.address.as_ptr(),
@@ -150,13 +100,20 @@ impl DeviceState {
             segment_shift: grid::segment_warps(&layout).ilog2(),
             splits: grid.splits as u32,
             split_stages: grid.split_stages,
-            row_blocks: grid.row_blocks as u32,
+            row_blocks: grid.rows.count as u32,
+            full_row_blocks: grid.rows.full as u32,
+            blocks_per_token_block: (grid.rows.count * grid.splits).into(),
             block_row_tiles: block_rows as u32 / TILE_ROWS,
             block_tokens: block_tokens as u32,
             blocks: grid.blocks as u32,
             prefetch_bytes: if one_wave { PREFETCH_BYTES } else { 0 },
             job_count: gemm.jobs.len() as u32,
-            jobs: padded(if gemm.has_job_table() { &[] } else { &gemm.jobs }),
+            inline_blocks: match later.first() {
+                Some(job) => job.first_block.into(),
+                None if inline.is_empty() => 0,
+                None => u32::MAX,
+            },
+            jobs: padded(inline),
         };
         self.launch(grid.launch, &params)
     }

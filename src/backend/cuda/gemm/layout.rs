@@ -96,12 +96,8 @@ impl Layout {
 
     /// How far past the last codes a kernel may read. Unless there are few rows, the scales lie there.
     fn overrun_bytes(&self) -> usize {
-        let tiles = self.col_tiles.next_multiple_of(MMA_WIDE_ROUND_TILES) - self.col_tiles;
-        if self.has_wide_blocks() {
-            (tiles * TILE_ROWS * TILE_COLS * self.bits / 8) as usize
-        } else {
-            0
-        }
+        let tiles = if self.has_wide_blocks() { MMA_WIDE_ROUND_TILES - 1 } else { 0 };
+        (tiles * TILE_ROWS * TILE_COLS * self.bits / 8) as usize
     }
 
     /// Whether the `mma.sync` GEMM runs as one wide block on each SM.

@@ -5,6 +5,7 @@ pub(crate) mod grid;
 mod launch;
 pub(crate) mod layout;
 pub(crate) mod plan;
+mod quantize;
 pub(crate) mod repack;
 pub(super) mod rings;
 mod rounding;

@@ -3,13 +3,11 @@
 use super::grid::{Choice, Tiling};
 use super::wgmma_tile::{MainLoop, WgmmaTile};
 use crate::address::Address;
-use crate::backend::cuda::kernels::{self, Capabilities, GemmKernels, Launch};
+use crate::backend::cuda::kernels::{self, Capabilities, GemmKernels};
 use crate::backend::cuda::params::*;
 use crate::backend::{Gemms, Job};
 use crate::settings::{MOST_EXACT_ROWS, Precision, Tier};
 
-/// The fewest columns of a row that are worth a quantize block of their own.
-const MIN_QUANTIZE_PART_COLS: usize = 1024;
 /// Up to here, reading activations through L1 beats staging them in shared memory. The narrow
 /// blocks of `mma.sync` take longer even than two such passes.
 const MAX_GEMV_TOKENS: usize = 4;
@@ -17,6 +15,7 @@ const MAX_GEMV_TOKENS: usize = 4;
 const MAX_F32_GEMV_TOKENS: usize = F32_TILE_TOKENS as usize / 2;
 /// Longer rows could overflow the tiled kernels' 32-bit sums.
 const MAX_TILED_COLS: u32 = (1 << 17) - 1;
+
 /// One quantize launch and the GEMMs that read what it wrote.
 pub(crate) struct Pass {
     pub order: Order,
@@ -205,7 +204,7 @@ impl Planner<'_> {
             if let Some(index) = self.sources.iter().rposition(|&known| known == source) {
                 return pass.runs[index].first_group;
             }
-            if pass.groups + groups <= max_groups {
+            if pass.groups + groups <= max_groups && pass.runs.len() < MAX_RUNS {
                 let first_group = pass.groups as u16;
                 pass.runs.push(QuantizeRun {
                     first_block: pass.rows as u16,
@@ -242,57 +241,6 @@ impl Pass {
             self.gemms.len() - 1
         })
     }
-
-    /// The place of each row, for a pass whose runs do not fit a parameter block.
-    pub fn places(&self) -> Vec<RowPlace> {
-        let ends = self.runs[1..].iter().map(|run| run.first_block.into()).chain([self.rows]);
-        let mut places = Vec::with_capacity(self.rows);
-        for (run, end) in self.runs.iter().zip(ends) {
-            places.extend((0..(end - usize::from(run.first_block)) as u32).map(|index| RowPlace {
-                input_row: u32::from(run.input_row) + index,
-                slot: u32::from(run.first_group) * GROUP_TOKENS + index,
-            }));
-        }
-        places
-    }
-
-    /// The log2 of the blocks for each row. One SM takes longer to round a long row than to read it,
-    /// so while SMs are idle several read it all, and each rounds a part.
-    pub fn row_block_shift(&self, capabilities: &Capabilities) -> u32 {
-        let worthwhile = self.gemms[0].layout.cols as usize / MIN_QUANTIZE_PART_COLS;
-        let idle = capabilities.multiprocessors / self.rows;
-        worthwhile.min(idle).clamp(1, QUANTIZE_THREAD_COLS as usize / 4).ilog2()
-    }
-
-    /// The lengths of the runs whose sums its formats need, as bits.
-    pub fn offset_cols(&self) -> u32 {
-        self.gemms.iter().fold(0, |all, gemm| all | gemm.layout.resident().offset_cols)
-    }
-
-    fn threads_to_hold_row(&self) -> u32 {
-        let cols = self.gemms[0].layout.stages() * STAGE_COLS;
-        cols.div_ceil(QUANTIZE_THREAD_COLS).next_multiple_of(WARP_THREADS)
-    }
-
-    /// An SM has the registers of one largest block.
-    pub fn wave_rows(&self, capabilities: &Capabilities) -> u32 {
-        QUANTIZE_MAX_THREADS / self.threads_to_hold_row() * capabilities.multiprocessors as u32
-    }
-
-    /// A block has just enough threads to hold its row.
-    pub fn quantize_launch(
-        &self,
-        l2_prefetch: &L2Prefetch,
-        row_block_shift: u32,
-    ) -> Launch<QuantizeParams> {
-        let copying = usize::from(self.gemms.iter().any(Gemm::has_job_table));
-        let further = if l2_prefetch.pieces > 0 { L2_PREFETCH_BLOCKS as usize } else { copying };
-        let threads = self.threads_to_hold_row();
-        let held = threads <= QUANTIZE_MAX_THREADS;
-        let kernel = if held { kernels::QUANTIZE } else { kernels::QUANTIZE_LONG };
-        let threads = threads.min(QUANTIZE_MAX_THREADS);
-        Launch { threads, ..kernel.on((self.rows << row_block_shift) + further) }
-    }
 }
 
 impl Gemm {
@@ -305,21 +253,6 @@ impl Gemm {
     pub fn reads_once(&self) -> bool {
         self.device_jobs.map_or(self.token_blocks == self.jobs.len(), |jobs| jobs.read_once)
     }
-
-    /// Equal shares of the first matrices, which take at most `cache_bytes` together.
-    pub fn l2_prefetch(&self, cache_bytes: usize) -> L2Prefetch {
-        let mut start = L2Prefetch::default();
-        if cache_bytes > 0 && !self.jobs.is_empty() {
-            let matrices = self.jobs.len().min(L2_PREFETCH_MATRICES);
-            let bytes = (cache_bytes / matrices).min(self.layout.scales_offset as usize);
-            (start.matrices, start.pieces) =
-                (matrices as u32, bytes as u32 / L2_PREFETCH_PIECE_BYTES);
-            for (weights, job) in start.weights.iter_mut().zip(&self.jobs) {
-                *weights = job.weights as *const u8;
-            }
-        }
-        start
-    }
 }
 
 #[cfg(test)]
@@ -328,6 +261,7 @@ mod tests {
 
     use super::*;
     use crate::backend::Weights;
+    use crate::backend::cuda::gemm::grid::RowBlocks;
     use crate::backend::cuda::kernels::{Coding, Kernel};
     use crate::backend::scratch::ScratchSizes;
     use crate::formats::{Format, Spec};
@@ -413,17 +347,6 @@ mod tests {
     }
 
     #[test]
-    fn no_split_of_a_wide_block_loads_past_the_padding() {
-        for cols in (TILE_COLS..20_000).step_by(TILE_COLS as usize) {
-            let jobs = pairs(&[(Q4, 16)], cols as usize, 16);
-            let gemm = &passes(&jobs[..1], Tier::Mma)[0].gemms[0];
-            let grid = gemm.grid(&Capabilities::of_tier(Tier::Mma));
-            let last_start = (grid.splits as u32 - 1) * grid.split_stages * STAGE_COLS;
-            assert_eq!(last_start % (MMA_WIDE_ROUND_TILES * TILE_COLS), 0, "I={cols}");
-        }
-    }
-
-    #[test]
     fn tiles_shrink_where_that_fills_the_waves() {
         let shape = |format, cols, rows, tokens| {
             let jobs = pairs(&[(format, tokens)], cols, rows);
@@ -434,6 +357,16 @@ mod tests {
         assert_eq!(shape(Q4, 16384, 6144, 512), (192, 64));
         assert_eq!(shape(Format::Q4_0, 14336, 4096, 512), (128, 64));
         assert_eq!(shape(Format::Q4_0, 4096, 14336, 8), (128, 8));
+    }
+
+    #[test]
+    fn short_tiles_fill_the_last_wave() {
+        let capabilities = Capabilities::of_tier(Tier::Wgmma);
+        let jobs = pairs(&[(Format::Q4K, 512)], 4096, 14336);
+        let gemm = &mut passes(&jobs[..1], Tier::Wgmma)[0].gemms[0];
+        gemm.fill_waves(&capabilities);
+        assert_eq!(gemm.block_shape(), (192, 64));
+        assert_eq!(gemm.grid(&capabilities).rows, RowBlocks { count: 82, full: 60 });
     }
 
     #[test]
@@ -481,11 +414,15 @@ mod tests {
             for mut pass in plan(&request, &device) {
                 pass.gemms.iter_mut().for_each(|gemm| gemm.fill_waves(&device));
                 let bytes = pass.groups * group_bytes(pass.order, &pass.gemms[0].layout).iter().sum::<usize>();
-                prop_assert!(pass.runs.len() <= MAX_JOBS && (bytes <= scratch.activations() || pass.groups == 1));
+                prop_assert!(pass.runs.len() <= MAX_RUNS && (bytes <= scratch.activations() || pass.groups == 1));
                 for gemm in &pass.gemms {
                     let grid = gemm.grid(&device);
                     let (block_rows, _) = gemm.block_shape();
-                    prop_assert!(gemm.jobs.len() <= MAX_JOBS && grid.row_blocks * block_rows >= rows);
+                    prop_assert!(gemm.jobs.len() <= MAX_JOBS);
+                    let short = (grid.rows.count - grid.rows.full) * (WARPGROUP_WARPS * TILE_ROWS) as usize;
+                    let covered = grid.rows.count * block_rows - short;
+                    let last = if short > 0 { block_rows - short / (grid.rows.count - grid.rows.full) } else { block_rows };
+                    prop_assert!((covered - last + 1..=covered).contains(&rows));
                     prop_assert!(grid.splits == 1 || grid.blocks * gemm.kernel.partial_bytes(&gemm.layout) <= scratch.partials());
                     for job in &gemm.jobs {
                         let run = pass.runs.iter().find(|run| run.first_group == job.first_group).unwrap();

@@ -2,8 +2,6 @@
 
 use crate::backend::cuda::params::*;
 
-const WARPGROUP_TILES: u32 = 4;
-
 /// The kernel's main loop. `kernels/gemm/sm90_loops.cuh` describes the first two.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum MainLoop {
@@ -59,19 +57,17 @@ impl WgmmaTile {
         // With a scale for each row, L2 could not feed wide tiles to fewer warpgroups.
         let most_idle = u32::from(self.main_loop != MainLoop::RowScale || self.tokens <= 32);
         (0..=most_idle).flat_map(move |idle| {
-            let row_tiles = WGMMA_WARPS - idle * WARPGROUP_TILES;
+            let row_tiles = WGMMA_WARPS - idle * WARPGROUP_WARPS;
             let widths = self.main_loop.widths().rev().filter(move |&width| width <= self.tokens);
             widths.map(move |tokens| Self { row_tiles, tokens, ..self })
         })
     }
 
-    /// The relative time of one stage, summed over the token blocks of a job. Fewer warpgroups hide less
-    /// of each other's waits.
+    /// The relative time of one stage for a row tile, summed over the token blocks of a job.
     pub fn stage_cost(self, job_tokens: usize) -> usize {
         let block =
             |tokens| (self.main_loop.width_for(tokens) + self.main_loop.weight_cost()) as usize;
         let (whole, rest) = (job_tokens / self.tokens as usize, job_tokens % self.tokens as usize);
-        let blocks = whole * block(self.tokens as usize) + if rest > 0 { block(rest) } else { 0 };
-        blocks * (self.row_tiles + WARPGROUP_TILES / 2) as usize
+        whole * block(self.tokens as usize) + if rest > 0 { block(rest) } else { 0 }
     }
 }

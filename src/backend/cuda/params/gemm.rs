@@ -1,6 +1,6 @@
 //! Quantizing activations, and GEMMs.
 
-use super::{DeviceTables, Layout, WARP_THREADS};
+use super::{DeviceTables, Divisor, Layout, WARP_THREADS};
 
 /// Columns in a pipeline stage. Quantized activations are padded with zeros to a multiple of it.
 pub const STAGE_COLS: u32 = 128;
@@ -13,12 +13,14 @@ pub const HALF_PLANES: u32 = 4;
 /// ...and as one.
 pub const ROUNDED_PLANES: u32 = 2;
 /// The room for run sums: of a token group in a stage, and of a single token in a tile.
-pub const RUN_SUM_BYTES: u32 = 384;
+pub const RUN_SUM_BYTES: u32 = 896;
 pub const TOKEN_RUN_SUM_BYTES: u32 = 16;
 /// Jobs in one launch: gate and up of a whole group.
 pub const MAX_JOBS: usize = 128;
 /// Jobs that travel in a parameter block, each kilobyte of which costs the host about 0.3 µs.
 pub const INLINE_JOBS: usize = 16;
+/// Runs of input rows in one launch: one for each gate and up.
+pub const MAX_RUNS: usize = MAX_JOBS / 2;
 /// Longer jobs are cut, so that the activations of the blocks that run together stay in L2.
 pub const MAX_JOB_TOKENS: usize = 512;
 /// A row's columns are summed in at most this many segments.
@@ -118,7 +120,6 @@ pub struct QuantizeRun {
 
 /// Where one block of the quantize kernel reads and writes.
 #[repr(C)]
-#[derive(Clone, Copy, bytemuck::NoUninit)]
 pub struct RowPlace {
     pub input_row: u32,
     pub slot: u32,
@@ -162,7 +163,7 @@ pub struct QuantizeParams {
     pub rounding: Rounding,
     /// NULL, or rows whose SiLU multiplies the input.
     pub gate: *const f32,
-    /// NULL, or a place for each block, instead of `runs`.
+    /// NULL, or a place for each row instead of `runs`. A kernel writes them, and some may have no row.
     pub places: *const RowPlace,
     pub activations: *mut u8,
     /// Each slot's largest magnitude.
@@ -173,8 +174,6 @@ pub struct QuantizeParams {
     pub host_jobs: *const GemmJob,
     pub device_jobs: *mut GemmJob,
     pub job_count: u32,
-    /// Whether a kernel writes `places`, some of which may then have no row.
-    pub places_from_device: u32,
     pub outlier_stride: u32,
     pub cols: u32,
     pub stages: u32,
@@ -184,11 +183,9 @@ pub struct QuantizeParams {
     pub rows: u32,
     /// The log2 of the blocks for each row. Any further blocks copy the jobs and prefetch.
     pub row_block_shift: u32,
-    /// The rows that the GPU takes at once, or 0 if a block should not prefetch a later one.
-    pub wave_rows: u32,
     pub l2_prefetch: L2Prefetch,
     pub run_count: u32,
-    pub runs: [QuantizeRun; INLINE_JOBS],
+    pub runs: [QuantizeRun; MAX_RUNS],
 }
 
 /// One matrix times the slots from token group `first_group` on.
@@ -211,7 +208,7 @@ pub struct GemmParams {
     pub activations: *const u8,
     pub amaxes: *const f32,
     pub outliers: *const Outlier,
-    /// NULL, or the jobs, if there are too many for `jobs`.
+    /// NULL, or all jobs, if there are too many for `jobs`.
     pub job_table: *const GemmJob,
     pub output: *mut f32,
     /// Where the blocks of a split tile meet, and a zeroed count for each of its warps.
@@ -231,6 +228,10 @@ pub struct GemmParams {
     /// The stages of each.
     pub split_stages: u32,
     pub row_blocks: u32,
+    /// Those after so many are a warpgroup shorter.
+    pub full_row_blocks: u32,
+    /// Row blocks times splits.
+    pub blocks_per_token_block: Divisor,
     /// The shape of a tile.
     pub block_row_tiles: u32,
     pub block_tokens: u32,
@@ -240,5 +241,7 @@ pub struct GemmParams {
     pub prefetch_bytes: u32,
     /// 0 if a kernel has written the table, with an entry for each token block.
     pub job_count: u32,
+    /// The first jobs, and their token blocks.
+    pub inline_blocks: u32,
     pub jobs: [GemmJob; INLINE_JOBS],
 }
