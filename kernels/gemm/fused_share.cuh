@@ -7,6 +7,9 @@
 
 #include "gemm/gemv_sums.cuh"
 
+// The most that a warp asks L2 for while the row is rounded.
+constexpr uint32_t kFusedPrefetchBytes = 4096;
+
 // Something of a gate and of its up. Other matrices have only the first.
 template <class T>
 struct Sides {

@@ -33,7 +33,7 @@ class GemvStream {
         open(warp_id());
     }
 
-    DEVICE void prefetch() const { segment_.prefetch(FUSED_GEMV_PREFETCH_BYTES); }
+    DEVICE void prefetch() const { segment_.prefetch(kFusedPrefetchBytes); }
 
     DEVICE void run() {
         for (uint32_t index = warp_id(); index < share_.units();) {

@@ -51,7 +51,7 @@ class GemvRing {
         if (index_ < share_.units()) {
             const uint32_t left = (unit_.end - unit_.first) * Format::kTileBytes;
             prefetch_to_l2(weights_[unit_.side] + codes_ + unit_.first * Format::kTileBytes,
-                           min(left, FUSED_GEMV_PREFETCH_BYTES), CachePolicy(true));
+                           min(left, kFusedPrefetchBytes), CachePolicy(true));
         }
     }
 

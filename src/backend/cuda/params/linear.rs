@@ -4,8 +4,6 @@ use super::{DeviceTables, GateParams, Layout, Outlier, Rounding, WARP_THREADS};
 
 pub const FUSED_GEMV_WARPS: u32 = 16;
 pub const FUSED_GEMV_THREADS: u32 = FUSED_GEMV_WARPS * WARP_THREADS;
-/// The most that a warp asks L2 for while the row is rounded.
-pub const FUSED_GEMV_PREFETCH_BYTES: u32 = 4096;
 /// With the static part, within Turing's 64 KiB.
 pub const FUSED_GEMV_SHARED_BYTES: u32 = 55 * 1024;
 /// The most lines of the input, of a vec4 in each lane, that a warp holds.
