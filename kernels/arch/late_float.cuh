@@ -7,23 +7,26 @@
 template <int Threads>
 class LateFloat {
   public:
-    DEVICE explicit LateFloat(const float* source) : source_(source) {}
+    // What a thread reads is undefined if it does not want one.
+    DEVICE LateFloat(const float* source, bool wanted) : source_(source), wanted_(wanted) {}
 
     DEVICE void request() const {
+        if (wanted_) {
 #if __CUDA_ARCH__ >= 800
-        copy_word_or_zero(true, own(), source_);
-        commit_copies();
+            copy_word_or_zero(true, own(), source_);
 #else
-        prefetch_line(source_);
+            prefetch_line(source_);
 #endif
+        }
     }
 
     DEVICE float read() const {
 #if __CUDA_ARCH__ >= 800
+        commit_copies();
         await_copies<0>();
         return *own();
 #else
-        return load_global(source_);
+        return wanted_ ? load_global(source_) : 0.0f;
 #endif
     }
 
@@ -34,4 +37,5 @@ class LateFloat {
     }
 
     const float* source_;
+    bool wanted_;
 };

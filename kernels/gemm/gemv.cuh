@@ -30,21 +30,16 @@ DEVICE void gemv(const GemmParams& p) {
     Format::load_tables(p.tables);
     const Work work(p, blockIdx.x, Tokens, 1);
     const uint32_t warp = warp_id();
-    const uint32_t segment_mask = (1 << p.segment_shift) - 1;
-    const uint32_t segment = warp & segment_mask;
+    const uint32_t segment = warp & ((1 << p.segment_shift) - 1);
     const uint32_t row_tile = (work.row_block * GEMV_WARPS + warp) >> p.segment_shift;
     const uint32_t segment_tiles = p.segment_stages * kStageTiles;
     const uint32_t first = segment * segment_tiles;
     const uint32_t end = min(first + segment_tiles, p.layout.col_tiles);
     const uint32_t row = row_tile * TILE_ROWS + lane_row();
-    // The first warps of a row tile finish a pair each.
-    const auto finishes = [&](int pair) {
-        const bool present = row < p.layout.rows && 2 * pair + quad_lane() / 2 < work.tokens;
-        return present && (pair & segment_mask) == segment;
-    };
-    const bool has_scale = !kGrouped<Format> && segment < kPairs && row < p.layout.rows;
-    const LateFloat<GEMV_THREADS> row_scale(
-        as<float>(Matrix{p.layout, work.weights}.records(row_tile)) + lane_row());
+    const bool finishes = segment == 0 && row < p.layout.rows;
+    const float* scales = as<float>(Matrix{p.layout, work.weights}.records(row_tile));
+    // The main loop has no register for the scale.
+    const LateFloat<GEMV_THREADS> row_scale(scales + lane_row(), !kGrouped<Format> && finishes);
 
     uint64_t* mine = partials[warp][lane_id()];
 #pragma unroll
@@ -61,9 +56,7 @@ DEVICE void gemv(const GemmParams& p) {
         segment.aim(group, [&](uint32_t token) {
             return work.first_slot % GROUP_TOKENS + min(token, work.tokens - 1);
         });
-        if (has_scale) {
-            row_scale.request();
-        }
+        row_scale.request();
         pdl_wait();
         segment.run(mine);
     }
@@ -71,22 +64,22 @@ DEVICE void gemv(const GemmParams& p) {
     if (Format::kSlowToUnpack) {
         pdl_trigger();
     }
-    const float scale = has_scale ? row_scale.read() : 1.0f;
+    const float scale = kGrouped<Format> ? 1.0f : row_scale.read();
     float amaxes[kPairs];
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
         const uint32_t token = 2 * pair + quad_lane() / 2;
-        amaxes[pair] = finishes(pair) ? p.amaxes[work.first_slot + token] : 0.0f;
+        amaxes[pair] = finishes && token < work.tokens ? p.amaxes[work.first_slot + token] : 0.0f;
     }
     __syncthreads();
 #pragma unroll
     for (int pair = 0; pair < kPairs; ++pair) {
         const uint32_t token = 2 * pair + quad_lane() / 2;
-        if (finishes(pair)) {
+        if (finishes && token < work.tokens) {
             Total<kGrouped<Format>> total;
 #pragma unroll 1
-            for (uint32_t other = 0; other <= segment_mask; ++other) {
-                total.add(partials[warp - segment + other][lane_id()][pair]);
+            for (uint32_t other = 0; other < 1 << p.segment_shift; ++other) {
+                total.add(partials[warp + other][lane_id()][pair]);
             }
             float value = result<Mma::template kOperandFactor<Format>>(p.unit, total.in_top_limbs(),
                                                                        scale, amaxes[pair]);
