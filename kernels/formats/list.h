@@ -9,8 +9,8 @@
 // group_cols      Columns that share a scale record. 0 if the row does, or the caller chooses
 // scale_bytes     Of each row, in a record
 // sub_scale_bits  Of each row and tile, in a record
-// offset_cols     Columns that share an offset, which is added to their weights. 0 if there is none.
-//                 256 for one that is a scale of the block times an integer minimum for every 32
+// offset_cols     Columns that share an offset, which is added to their weights, or 0. With 256, a
+//                 block's offsets are one scale times an integer minimum for every 32
 //
 // clang-format off
 //     name        header    kernels     wgmma     bits  group_cols  scale_bytes  sub_scale_bits  offset_cols
