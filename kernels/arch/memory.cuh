@@ -69,6 +69,13 @@ DEVICE uint32_t load_past_l1(const uint32_t* source, CachePolicy policy) {
     return v;
 }
 
+// One store of 8 bytes. Beside a path for unaligned targets, the compiler would split a plain one
+// in two, and each half would cross the bus to a host's memory by itself.
+DEVICE void store_pair(float* target, float2 pair) {
+    asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(pair.x), "f"(pair.y)
+                 : "memory");
+}
+
 // Counts one of `expected` arrivals, and returns how many came before. The last resets the count.
 // It releases the thread's earlier writes and acquires those of the others.
 DEVICE uint32_t count_arrival(uint32_t* count, uint32_t expected) {

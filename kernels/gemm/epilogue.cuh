@@ -162,7 +162,7 @@ class Epilogue {
             }
         };
         if (p_.layout.rows % 2 == 0 && is_aligned<float2>(p_.output)) {
-            return each_token([](float* target, float2 pair) { *as<float2>(target) = pair; });
+            return each_token([](float* target, float2 pair) { store_pair(target, pair); });
         }
         each_token([&](float* target, float2 pair) {
             target[0] = pair.x;
