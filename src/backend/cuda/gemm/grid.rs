@@ -142,7 +142,9 @@ impl Gemm {
                 - short_stages * WARPGROUP_WARPS as usize;
             row_tiles * tokens.map(|count| tile.stage_cost(count)).sum::<usize>() / blocks
         };
-        let tile = covering.candidates().min_by_key(time).unwrap_or(covering);
+        // The cost is that of the mean token block, but the widest sets the time of a wave.
+        let tile =
+            covering.candidates().min_by_key(|tile| (time(tile), tile.tokens)).unwrap_or(covering);
         self.kernel = Choice(kernel, Tiling::Sm90(tile));
         self.token_blocks = 0;
         for index in 0..self.jobs.len() {

@@ -357,6 +357,10 @@ mod tests {
         assert_eq!(shape(Q4, 16384, 6144, 512), (192, 64));
         assert_eq!(shape(Format::Q4_0, 14336, 4096, 512), (128, 64));
         assert_eq!(shape(Format::Q4_0, 4096, 14336, 8), (128, 8));
+        assert_eq!(shape(Format::Q8, 4096, 14336, 64), (128, 64));
+        // Two even token blocks, and no narrow ones that would unpack the weights four times.
+        assert_eq!(shape(Q4, 4096, 28672, 96), (192, 48));
+        assert!(shape(Format::Q4_0, 4096, 28672, 64).1 >= 32);
     }
 
     #[test]

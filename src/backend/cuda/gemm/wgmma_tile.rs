@@ -27,8 +27,7 @@ impl MainLoop {
     /// What loading and unpacking a stage's weights costs, in tokens.
     fn weight_cost(self) -> u32 {
         match self {
-            Self::RowScale => 32,
-            Self::GroupScale => 12,
+            Self::RowScale | Self::GroupScale => 32,
             Self::Rounding => 48,
         }
     }
@@ -54,10 +53,7 @@ impl WgmmaTile {
 
     /// This and the smaller ones, largest first.
     pub fn candidates(self) -> impl Iterator<Item = Self> {
-        // With a scale for each row, L2 could not feed wide tiles to fewer warpgroups.
-        let most_idle = u32::from(self.main_loop != MainLoop::RowScale || self.tokens <= 32);
-        (0..=most_idle).flat_map(move |idle| {
-            let row_tiles = WGMMA_WARPS - idle * WARPGROUP_WARPS;
+        [WGMMA_WARPS, WGMMA_WARPS - WARPGROUP_WARPS].into_iter().flat_map(move |row_tiles| {
             let widths = self.main_loop.widths().rev().filter(move |&width| width <= self.tokens);
             widths.map(move |tokens| Self { row_tiles, tokens, ..self })
         })
