@@ -154,15 +154,32 @@ SECTION(long_rows) {
     check_layer(layer, rows_with_outliers(MAX_COLUMNS, 1e7), LARGE_SHARE_TOLERANCE, 0);
 }
 
+static void check_ordinary(FormatId format, int I, int count) {
+    describe_case("%d of %d columns", count, I);
+    I = whole_blocks(format, I);
+    muted.count = count;
+    for (int i = 0; i < count; i++) {
+        muted.of[i] = i == 0 ? I - 1 : random_below(I);
+    }
+    check_layer(random_layer(GEMM, format, I, OUTPUTS + 1), rows_with_outliers(I, 1e5),
+                GEMM_TOLERANCE, format);
+}
+
 SECTION(outliers_on_ordinary_weights) {
     for (int f = Q8; f < ALL_FORMAT_COUNT; f++) {
-        int I = whole_blocks(f, 1100);
-        muted.count = MAX_OUTLIERS;
-        for (int i = 0; i < MAX_OUTLIERS; i++) {
-            muted.of[i] = i == 0 ? I - 1 : random_below(I);
+        check_ordinary(f, 1100, MAX_OUTLIERS);
+    }
+}
+
+/* The order of their terms shows in the bits. Each width has another count of chains. */
+SECTION(long_lists_on_ordinary_weights) {
+    static const int WIDTHS[] = {512, 1024, 1280, 2560};
+    for (int f = Q8; f < ALL_FORMAT_COUNT; f++) {
+        for (int w = 0; w < COUNT_OF(WIDTHS); w++) {
+            if (!quick_skips(f + w, 7)) {
+                check_ordinary(f, WIDTHS[w], WIDTHS[w] / 8);
+            }
         }
-        check_layer(random_layer(GEMM, f, I, OUTPUTS + 1), rows_with_outliers(I, 1e5),
-                    GEMM_TOLERANCE, f);
     }
 }
 

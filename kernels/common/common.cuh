@@ -122,3 +122,10 @@ DEVICE const Entry& entry_of_block(const Entry* entries, uint32_t count, uint32_
     }
     return entries[low];
 }
+
+// The same where most entries are one block each. A search takes a load for every step.
+template <class Entry>
+DEVICE const Entry& likely_entry_of_block(const Entry* entries, uint32_t count, uint32_t block) {
+    const Entry& guess = entries[min(block, count - 1)];
+    return guess.first_block == block ? guess : entry_of_block(entries, count, block);
+}

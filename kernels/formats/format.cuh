@@ -219,15 +219,16 @@ struct TileScales {
     }
 };
 
-// The scales of one weight, straight from global memory.
+// The scales of one weight, straight from global memory, in loads that a lane's two rows can share.
 template <class Format>
 DEVICE RowScales fetch_scales(const Matrix& matrix, uint32_t row, uint32_t col) {
+    using Scales = TileScales<Format, 2>;
+    const uint32_t even = row % TILE_ROWS & ~1u;
     const uint64_t group = col >> Format::group_shift(matrix.layout);
-    const uint8_t* record = Format::records(matrix, row / TILE_ROWS) + group * Format::kRecordBytes;
-    using Scales = TileScales<Format, 1>;
-    const Scales scales = Scales::read(record + Scales::row_offset(row % TILE_ROWS),
-                                       row % TILE_ROWS, col / TILE_COLS, ReadOnly{});
-    return scales.of_row(0, row % 2 ? scales.sub_scales().y : scales.sub_scales().x);
+    const uint64_t offset = group * Format::kRecordBytes + Scales::row_offset(even);
+    const Scales pair = Scales::read(Format::records(matrix, row / TILE_ROWS) + offset, even,
+                                     col / TILE_COLS, ReadOnly{});
+    return row % 2 ? pair.of_row(1, pair.sub_scales().y) : pair.of_row(0, pair.sub_scales().x);
 }
 
 // For a format whose weights are signed bytes times a scale plus an offset, rounded once.

@@ -6,10 +6,11 @@
 
 #include "formats/format.cuh"
 
+DEVICE uint32_t top_bits(uint32_t bits) { return (0xff00u >> bits & 0xffu) * kEachByte; }
+
 // Field `field` of each byte as a signed byte: the code times 2^(8 - bits).
 DEVICE uint32_t top_aligned(uint32_t word, uint32_t bits, uint32_t field) {
-    const uint32_t byte_mask = (0xff00u >> bits) & 0xffu;
-    return (word << (8 - bits * (field + 1))) & (byte_mask * kEachByte);
+    return (word << (8 - bits * (field + 1))) & top_bits(bits);
 }
 
 // Reads single weights. `Sizes` gives the bits of a code, and where a column's scale is.
@@ -20,9 +21,15 @@ struct IntegerWeights {
         float scale;
     };
 
+    // Where a row has one scale in a record, a pair shares the load.
     static DEVICE float fetch_scale(const Matrix& matrix, uint32_t row, uint32_t col) {
         const float* scales = as<float>(matrix.records(row / TILE_ROWS));
-        return __ldg(scales + Sizes::scale_index(matrix.layout, row % TILE_ROWS, col));
+        if constexpr (Sizes::kRowScales > 1) {
+            return __ldg(scales + Sizes::scale_index(matrix.layout, row % TILE_ROWS, col));
+        }
+        const uint64_t even = Sizes::scale_index(matrix.layout, row % TILE_ROWS & ~1u, col);
+        const float2 pair = __ldg(as<float2>(scales + even));
+        return row % 2 ? pair.y : pair.x;
     }
 
     static DEVICE Raw fetch(const Matrix& matrix, uint32_t row, uint32_t col) {
@@ -49,8 +56,8 @@ struct IntegerWeights {
     static DEVICE float dequant(const Matrix& matrix, Raw raw, uint32_t, uint32_t col,
                                 uint32_t place) {
         const uint32_t bits = Sizes::bits(matrix.layout);
-        const uint32_t field = col % TILE_COLS / 16 * 2 >> (__ffs(bits) - 1);
-        const uint32_t bytes = top_aligned(raw.word, bits, field) ^ kByteSigns;
+        const uint32_t to_top = ~col / 8 & (8 - bits);
+        const uint32_t bytes = mask_and_flip(raw.word << to_top, top_bits(bits), kByteSigns);
         const uint32_t exponent = (127 + 23 - 8 + bits) << 23;
         const uint32_t offset = __byte_perm(bytes, exponent, 0x7640 + place);
         return (__uint_as_float(offset) - __uint_as_float(exponent | 0x80)) * raw.scale;

@@ -114,21 +114,30 @@ struct Vec4Position {
     DEVICE uint32_t fragment() const { return even_fragment() + row % 2; }
 
     // A word of one of the lanes that hold the row, each of which loads `lane_words` with it.
+    // `Index` counts the words of a row tile.
+    template <class Index = uint64_t>
     DEVICE const uint32_t* address(uint32_t quad_lane, uint32_t index, uint32_t lane_words) const {
         const uint32_t place = lane_place(row % TILE_ROWS / 2, quad_lane);
         const uint32_t within =
             (index & -lane_words) * kLanes + place * lane_words + (index & (lane_words - 1));
         return as<uint32_t>(matrix.codes(row / TILE_ROWS, bits)) +
-               (uint64_t{col / TILE_COLS} * (bits * kLanes) + within);
+               (Index{col / TILE_COLS} * (bits * kLanes) + within);
+    }
+
+    // For constant `bits`. Up to four have an index of 32 bits, which row tiles can then share.
+    template <class T>
+    DEVICE T load(uint32_t index, uint32_t lane_words) const {
+        return __ldg(as<T>(bits <= 4 ? address<uint32_t>(quad_lane(), index, lane_words)
+                                     : address(quad_lane(), index, lane_words)));
     }
 
     DEVICE uint32_t word(uint32_t index, uint32_t lane_words) const {
-        return __ldg(address(quad_lane(), index, lane_words));
+        return load<uint32_t>(index, lane_words);
     }
 
     // Word `even + row % 2`, in a load that a lane's two rows can share.
     DEVICE uint32_t row_word(uint32_t even, uint32_t lane_words) const {
-        const uint2 both = __ldg(as<uint2>(address(quad_lane(), even, lane_words)));
+        const uint2 both = load<uint2>(even, lane_words);
         return row % 2 ? both.y : both.x;
     }
 };

@@ -185,9 +185,9 @@ class FusedGemv {
                 }
                 const Place at(share, first + lane_id());
                 const Matrix matrix = share.matrix(at.side, operands.weights[at.side]);
-                float sum[1][1] = {};
-                OutlierSummer<Format, 1, 1>().add(matrix, operands.outliers, {at.row}, sum);
-                parked().outliers[first + lane_id()] = sum[0][0];
+                OutlierSummer<Format, 1, 1> summer(matrix, share.p.segment_shift,
+                                                   {at.row / TILE_ROWS}, at.row);
+                parked().outliers[first + lane_id()] = summer.sum_list(operands.outliers);
             }
         }
 

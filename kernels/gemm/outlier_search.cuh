@@ -1,9 +1,9 @@
 // Finds a row's activation outliers.
 //
-// Limbs keep 24 bits of a row's amax, so a few huge values would leave the others none. The amax
-// therefore steps down from the largest magnitude until enough values lie near it, which is within
-// a factor of 64. What is left above it are the outliers. They are zero in the limbs and go into a
-// list, whose terms the GEMM adds in f32.
+// Limbs keep 24 bits of a row's amax, so a few huge values would leave the others none. Enough
+// values must therefore lie near the amax, which is within a factor of 64. What is left above it
+// are the outliers. They are zero in the limbs and go into a list, whose terms the GEMM adds in
+// f32.
 //
 // The choice, and the order of the list, depend on the row alone, so batches do not change a bit.
 // src/backend/cpu/quantize.rs is the same rule in plain Rust.
@@ -12,8 +12,7 @@
 #include "gemm/input_row.cuh"
 
 constexpr uint32_t kNearBits = 6;
-// If at most this many vec4s hold near values, those all leave in one step. Otherwise only the top
-// octave does, so that a smooth tail gives no more outliers than it must.
+// If at most this many vec4s hold near values, those all leave, without a count of the others.
 constexpr uint32_t kFewVec4s = OUTLIER_COUNT / 4;
 
 // How many values must be near. Sparse rows ask for fewer, or they would be all outliers.
@@ -67,24 +66,40 @@ DEVICE uint32_t largest_below(uint32_t limit, Row& row, BlockReducer& block) {
     return block.largest(largest);
 }
 
-// `near_vec4s` is the row's count for `amax`. It nearly always settles a step, with a quarter of
-// the work of counting values.
+// A bound on the amax, from the largest power of two that the required values all reach. The search
+// gallops down from one that would leave `amax` as it is, and then bisects. A histogram would cost
+// the fused GEMV registers.
+template <class Row>
+DEVICE uint32_t highest_amax(uint32_t amax, Row& row, BlockReducer& block) {
+    const uint32_t required = required_values(row.cols(), block.sum(count_values_from(1, row)));
+    // Exponents: one that they reach, and one that they do not or need not.
+    uint32_t low = 0;
+    uint32_t high = (lowered(amax, kNearBits) >> kMantissaBits) + 2;
+#pragma unroll 1
+    for (uint32_t step = 1; high - low > 1; step *= 2) {
+        const uint32_t tried = high - min(step, (high - low) / 2);
+        const bool reached = block.sum(count_values_from(tried << kMantissaBits, row)) >= required;
+        low = reached ? tried : low;
+        high = reached ? high : tried;
+    }
+    return (low + kNearBits) << kMantissaBits;
+}
+
+// `near_vec4s` is the row's count for `amax`. It nearly always settles the matter, with a quarter
+// of the work of counting values.
 template <class Row>
 DEVICE uint32_t amax_without_outliers(uint32_t amax, uint32_t near_vec4s, Row& row,
                                       BlockReducer& block) {
-    const uint32_t cols = row.cols();
-    while (__builtin_expect(near_vec4s < required_values(cols, cols), false)) {
-        const uint32_t near = lowered(amax, kNearBits);
+    while (__builtin_expect(near_vec4s < required_values(row.cols(), row.cols()), false)) {
         const bool few = near_vec4s <= kFewVec4s;
-        if (!few) {
-            const uint32_t nonzero = block.sum(count_values_from(1, row));
-            if (block.sum(count_values_from(near, row)) >= required_values(cols, nonzero)) {
-                return amax;
-            }
-        }
-        const uint32_t next = largest_below(few ? near : lowered(amax, 1), row, block);
+        const uint32_t limit = __builtin_expect(few, true) ? lowered(amax, kNearBits)
+                                                           : highest_amax(amax, row, block) + 1;
+        const uint32_t next = limit > amax ? 0 : largest_below(limit, row, block);
         if (next == 0) {
             return amax;
+        }
+        if (!few) {
+            return next;
         }
         amax = next;
         near_vec4s = block.sum(count_near_vec4s(amax, row));

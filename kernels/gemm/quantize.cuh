@@ -37,7 +37,7 @@ DEVICE RowPlace place_of_row(const QuantizeParams& p, uint32_t row) {
     if (p.places) {
         return p.places[row];
     }
-    const QuantizeRun& run = entry_of_block(p.runs, p.run_count, row);
+    const QuantizeRun& run = likely_entry_of_block(p.runs, p.run_count, row);
     const uint32_t index = row - run.first_block;
     return {run.input_row + index, run.first_group * GROUP_TOKENS + index};
 }

@@ -4,24 +4,33 @@
 #include "common/divisor.cuh"
 #include "gemm/activations.cuh"
 
+// In one load. The compiler would wait for one field before it asked for the others.
+DEVICE GemmJob table_job(const GemmParams& p, uint32_t index) {
+    const uint4 words = load_global(as<uint4>(p.job_table) + index);
+    GemmJob job;
+    static_assert(sizeof job == sizeof words);
+    memcpy(&job, &words, sizeof job);
+    return job;
+}
+
 // The first jobs travel in the parameter block. A longer table is written by the kernel before, so
 // it can be read only after waiting.
 DEVICE GemmJob job_of(const GemmParams& p, uint32_t token_block) {
     if (token_block < p.inline_blocks) {
-        return entry_of_block(p.jobs, min(p.job_count, uint32_t{INLINE_JOBS}), token_block);
+        return likely_entry_of_block(p.jobs, min(p.job_count, uint32_t{INLINE_JOBS}), token_block);
     }
     pdl_wait();
     if (p.job_count == 0) {
         // The grid is for the worst case. Spare entries come last, so a block that meets one is
         // done.
-        const GemmJob job = p.job_table[token_block];
+        const GemmJob job = table_job(p, token_block);
         if (job.tokens == 0) {
             asm volatile("exit;");
         }
         return job;
     }
     // In decode, every job is one token block.
-    const GemmJob guess = p.job_table[min(token_block, p.job_count - 1)];
+    const GemmJob guess = table_job(p, min(token_block, p.job_count - 1));
     if (guess.first_block == token_block) {
         return guess;
     }
@@ -31,7 +40,7 @@ DEVICE GemmJob job_of(const GemmParams& p, uint32_t token_block) {
     for (uint32_t i = lane_id(); i < MAX_JOBS; i += kLanes) {
         before += i < p.job_count && p.job_table[i].first_block <= token_block;
     }
-    return p.job_table[warp_sum(before) - 1];
+    return table_job(p, warp_sum(before) - 1);
 }
 
 // One block's share of a launch. Token blocks vary fastest, so that blocks which run at the same
@@ -45,6 +54,8 @@ struct Work {
     uint32_t split;
     // Numbers the output tile, which all its splits share.
     uint32_t tile;
+
+    Work() = default;
 
     DEVICE Work(const GemmParams& p, uint32_t block, uint32_t block_tokens, uint32_t splits) {
         const GemmJob job = job_of(p, block / p.blocks_per_token_block);

@@ -25,29 +25,34 @@ pub(super) enum Operand {
     Halves,
 }
 
-/// Smaller by a power of two, but not zero. Magnitudes are compared by their bits.
-fn lowered(magnitude: u32, power: u32) -> u32 {
-    magnitude.saturating_sub(power << (f32::MANTISSA_DIGITS - 1)).max(1)
+/// How many values must lie near the amax.
+fn required_values(cols: usize, nonzero: usize) -> usize {
+    nonzero.min(OUTLIER_COUNT + (cols / OUTLIER_SHARE).min(nonzero / 2) + 1)
 }
 
-/// The largest of these magnitudes that is no outlier.
+/// The largest of these magnitudes that is no outlier. They are compared by their bits.
 fn amax_without_outliers(magnitudes: &[u32]) -> u32 {
-    let count_from = |lowest| magnitudes.iter().filter(|&&magnitude| magnitude >= lowest).count();
-    let largest_below =
-        |limit| magnitudes.iter().copied().filter(|&magnitude| magnitude < limit).max();
-    let nonzero = count_from(1);
-    let required =
-        nonzero.min(OUTLIER_COUNT + (magnitudes.len() / OUTLIER_SHARE).min(nonzero / 2) + 1);
-    let mut amax = largest_below(u32::MAX).unwrap_or(0);
+    const OCTAVE: u32 = 1 << (f32::MANTISSA_DIGITS - 1);
+    const RANGE: u32 = OUTLIER_RANGE_BITS * OCTAVE;
+    let cols = magnitudes.len();
+    let nonzero = || magnitudes.iter().copied().filter(|&magnitude| magnitude > 0);
+    let largest_below = |limit| nonzero().filter(|&magnitude| magnitude < limit).max();
+    let Some(mut amax) = nonzero().max() else { return 0 };
     loop {
-        let near = lowered(amax, OUTLIER_RANGE_BITS);
-        if count_from(near) >= required {
+        let near = amax.saturating_sub(RANGE).max(1);
+        let near_vec4s =
+            magnitudes.chunks(4).filter(|four| four.iter().any(|&value| value >= near)).count();
+        if near_vec4s >= required_values(cols, cols) {
             return amax;
         }
-        let near_vec4s =
-            magnitudes.chunks(4).filter(|four| four.iter().any(|&value| value >= near));
-        let limit = if near_vec4s.count() <= FEW_VEC4S { near } else { lowered(amax, 1) };
-        amax = largest_below(limit).unwrap_or(0);
+        if near_vec4s > FEW_VEC4S {
+            let mut ranked: Vec<_> = nonzero().collect();
+            let rank = ranked.len() - required_values(cols, ranked.len());
+            let highest = *ranked.select_nth_unstable(rank).1 / OCTAVE * OCTAVE + RANGE;
+            return largest_below(amax.min(highest) + 1).unwrap_or(amax);
+        }
+        let Some(next) = largest_below(near) else { return amax };
+        amax = next;
     }
 }
 
@@ -112,6 +117,13 @@ mod tests {
             magnitudes.resize(4096, 0);
             assert_eq!(amax_without_outliers(&magnitudes), magnitudes[0]);
         }
+    }
+
+    #[test]
+    fn a_long_tail_loses_only_what_lies_far_above_the_required_values() {
+        let magnitudes: Vec<_> = (0..1024).map(|i| (i as f32 / 16.0).exp2().to_bits()).collect();
+        // The 161st largest is just under 2^54.
+        assert_eq!(amax_without_outliers(&magnitudes), 2f32.powi(53 + 6).to_bits());
     }
 
     #[test]
