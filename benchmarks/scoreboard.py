@@ -55,8 +55,15 @@ COPY_SHARE = 0.4
 MAX_ERROR, MAX_ATTENTION_ERROR, MAX_FOOTPRINT = 1e-5, 5e-5, 1.01
 # PyTorch's int4 kernel is made for decode. Past this many rows only cuBLAS is a fair peer.
 MAX_INT4_PEER_ROWS = 16
+ROW_OUTLIERS, OUTLIER = 4, 1e4
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Options:
+    peers: bool
+    outliers: bool
 
 
 @dataclass
@@ -81,6 +88,13 @@ def poisoned(*shape: int) -> Array:
 
 def error(out: Array | Tensor, ref: Tensor) -> float:
     return ((f64(out) - ref).norm() / ref.norm()).item()
+
+
+def activations(rows: int, cols: int, outliers: bool) -> Array:
+    x = normal(rows, cols)
+    if outliers:
+        np.put_along_axis(x, rng.integers(0, cols, (rows, ROW_OUTLIERS)), OUTLIER, 1)
+    return x
 
 
 def placed(values: Array, resident: bool) -> Any:
@@ -177,10 +191,10 @@ def round_trip_us(build: Callable[[], Function], rotation: int, x: Array) -> flo
     return min(median_us([partial(call, copy, arrays, r) for r in replays], budget_s=0.15) for copy, arrays in ways)
 
 
-def matmul(name: str, s: int, resident: bool, lib: Library, peers: bool) -> Result:
+def matmul(name: str, s: int, resident: bool, lib: Library, options: Options) -> Result:
     rows, cols = WIDTH, HEADS * VALUE
     ws = [Weight(lib, name, rows, cols) for _ in range(copies(rows * cols * FORMATS[name][1] / 8))]
-    x, y = placed(normal(s, cols), resident), placed(poisoned(s, rows), resident)
+    x, y = placed(activations(s, cols, options.outliers), resident), placed(poisoned(s, rows), resident)
     if resident:
         calls = [lib.bind("pipe_gemm", w.handle, y, x, s) for w in ws]
         us = median_us(calls * (4 if s < 100 else 1), lib.bind("pipe_sync", DEVICE))
@@ -190,7 +204,7 @@ def matmul(name: str, s: int, resident: bool, lib: Library, peers: bool) -> Resu
     result = Result(us, error(y, f64(x) @ ws[-1].dense().T), bytes=ws[0].bytes, flop=2 * s * rows * cols)
     if not resident:
         result.host = (x.nbytes, y.nbytes)
-    elif peers and name == "q4":
+    elif options.peers and name == "q4":
         rounded = x.bfloat16()
         result.peers["bf16"] = graph_us([partial(bf16_peer(rows, cols), rounded) for _ in ws])
         if s <= MAX_INT4_PEER_ROWS:
@@ -214,16 +228,16 @@ class Experts:
         return (silu(x @ gate.T) * (x @ up.T)) @ down.T
 
 
-def experts(name: str, rows: list[int], lib: Library, peers: bool) -> Result:
+def experts(name: str, rows: list[int], lib: Library, options: Options) -> Result:
     sets = Experts.rotation(lib, name, len(rows))
-    x, y = normal(sum(rows), WIDTH), poisoned(sum(rows), WIDTH)
+    x, y = activations(sum(rows), WIDTH, options.outliers), poisoned(sum(rows), WIDTH)
     if len(rows) == 1:
         us = median_us([lib.bind("expert_mlp", *(p[0].handle for p in e.projections), y, x, rows[0]) for e in sets])
     else:
         us = median_us([lib.bind("expert_group", *e.handles, np.array(rows, np.int32), len(rows), y, x) for e in sets])
     ref = torch.cat([sets[-1].exact(index, part) for index, part in enumerate(f64(x).split(rows))])
     result = Result(us, error(y, ref), bytes=sets[0].bytes, flop=6 * x.size * HIDDEN, host=(x.nbytes, y.nbytes))
-    if peers and name == "q4":
+    if options.peers and name == "q4":
         timed = partial(round_trip_us, rotation=len(sets), x=x)
         result.peers["bf16"], _ = fastest({
             "looped": lambda: timed(lambda: looped_experts(bf16_peer, rows)),
@@ -234,9 +248,9 @@ def experts(name: str, rows: list[int], lib: Library, peers: bool) -> Result:
     return result
 
 
-def moe(s: int, count: int, lib: Library, _peers: bool) -> Result:
+def moe(s: int, count: int, lib: Library, options: Options) -> Result:
     top_k, sets = 8, Experts.rotation(lib, "q4", count)
-    x, y = normal(s, WIDTH), poisoned(s, WIDTH)
+    x, y = activations(s, WIDTH, options.outliers), poisoned(s, WIDTH)
     ids = np.stack([rng.permutation(count)[:top_k] for _ in range(s)]).astype(np.int32)
     shares = rng.uniform(0.1, 0.5, ids.shape).astype(np.float32)
     us = median_us([lib.bind("moe", *e.handles, count, ids, shares, top_k, y, x, s) for e in sets])
@@ -255,7 +269,7 @@ def absorbed(w: Tensor, q: Tensor, latent: Tensor, rope: Tensor) -> Tensor:
     return torch.einsum("shk,hvk->shv", scores.softmax(-1) @ latent, w[:, NOPE:])
 
 
-def attention(s: int, t: int, resident: bool, lib: Library, peers: bool) -> Result:
+def attention(s: int, t: int, resident: bool, lib: Library, options: Options) -> Result:
     """`resident` puts the cache on the device, and with it a batch's queries and results."""
     weight_rows, cache_bytes, queued = HEADS * (NOPE + VALUE), t * (LATENT + ROPE) * 4, resident and s > 1
     count = 1 if s > 1 else min(16, copies(weight_rows * LATENT / 2 + cache_bytes))
@@ -274,12 +288,12 @@ def attention(s: int, t: int, resident: bool, lib: Library, peers: bool) -> Resu
     result = Result(us, error(out, absorbed(*operands)), MAX_ATTENTION_ERROR, ws[0].bytes + cache_bytes, flop)
     if not queued:
         result.host = (q.nbytes + (0 if resident else cache_bytes), out.nbytes)
-    if peers and resident:
+    if options.peers and resident:
         result.peers["bf16"] = graph_us([partial(absorbed, *(a.bfloat16() for a in operands)) for _ in ws])
     return result
 
 
-def upload(lib: Library, _peers: bool) -> Result:
+def upload(lib: Library, _options: Options) -> Result:
     """The time for one matrix of an expert, and the device memory that it takes for each logical byte."""
     w, count = Weight(lib, "q4g64", HIDDEN, WIDTH), 1536
     sources = [w.data.copy() for _ in range(64)]
@@ -301,7 +315,7 @@ def upload(lib: Library, _peers: bool) -> Result:
     return Result(us, host=(w.bytes, 0), footprint=(before - free_bytes()) / count / w.bytes)
 
 
-def real_expert(lib: Library, _peers: bool) -> Result:
+def real_expert(lib: Library, _options: Options) -> Result:
     """A trained layer on its real inputs. The error is that of the worst row."""
     t = load_file(Path(__file__).parent / "data" / "real-expert.safetensors")
     x, y, size = t["x"], poisoned(*t["x"].shape), t["gate"].nbytes
@@ -313,7 +327,7 @@ def real_expert(lib: Library, _peers: bool) -> Result:
 
 UNEVEN = [4, 28, 16, 9, 23, 1, 31, 16] * 8
 # Each table's cases: the name, the target in µs, and what runs it.
-TABLES: dict[str, list[tuple[str, int, Callable[[Library, bool], Result]]]] = {
+TABLES: dict[str, list[tuple[str, int, Callable[[Library, Options], Result]]]] = {
     "Device pointers": [
         ("resident gemm q4 S=1", 22, partial(matmul, "q4", 1, True)),
         ("resident gemm q4 S=16", 26, partial(matmul, "q4", 16, True)),
@@ -394,6 +408,7 @@ def main() -> int:
     parser = argument_parser(__doc__)
     parser.add_argument("library", type=Path)
     parser.add_argument("--peers", action="store_true", help="also time PyTorch on int4 and on bf16 weights")
+    parser.add_argument("--outliers", action="store_true", help="put four values of 1e4 in each random row of a GEMM")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every figure here")
     args = parser.parse_args()
     tables = {title: [c for c in cases if re.search(args.only, c[0])] for title, cases in TABLES.items()}
@@ -413,7 +428,7 @@ def main() -> int:
             print_header("Call", "µs", "Floor", "PyTorch int4", "PyTorch bf16", "Error", "Target")
         for name, target, run in cases:
             try:
-                results[name] = judge(name, run(lib, args.peers), target, ceilings)
+                results[name] = judge(name, run(lib, Options(args.peers, args.outliers)), target, ceilings)
             except Refused as why:
                 results[name] = {"met": False}
                 print_row(f"`{name}`", f"refused: {why}")
