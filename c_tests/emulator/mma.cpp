@@ -130,7 +130,7 @@ class SharedMatrix {
           panel_stride_((descriptor >> 16 & FIELD) * PIECE_BYTES), transposed_(transposed),
           swizzled_(descriptor >> 62 != 0) {
         if (swizzled_ ? descriptor >> 62 != SWIZZLE_128 : transposed) {
-            throw Fault("only the swizzle of 128 bytes is emulated, and none along k");
+            throw Fault("an operand must have the swizzle of 128 bytes, or be K-major without one");
         }
     }
 

@@ -101,7 +101,7 @@ class CodeChunk {
 #pragma unroll
             for (int token = 0; token < 2; ++token) {
                 add_chunk_sums<Transposed>(sums[token][half], outputs(c, token),
-                                           output_scales(half));
+                                           scales_of(0, half));
             }
         }
     }
@@ -117,7 +117,7 @@ class CodeChunk {
                 *as<float4>(sums + lane_output(half)) = outputs(c, 0);
             }
             if (!Transposed && quad_lane() == 1) {
-                *as<float4>(scales + lane_output(half)) = output_scales(half);
+                *as<float4>(scales + lane_output(half)) = scales_of(0, half);
             }
         }
     }
@@ -185,8 +185,7 @@ class CodeChunk {
 
     DEVICE Bf16Parts split(float4 inputs, int step, int half) const {
         if constexpr (Transposed) {
-            const float* scales = scales_[step][half % ScaledHalves];
-            inputs = times(inputs, {scales[0], scales[1], scales[2], scales[3]});
+            inputs = times(inputs, scales_of(step, half));
         }
         return Bf16Parts(inputs);
     }
@@ -207,8 +206,9 @@ class CodeChunk {
         return {c[0][token], c[0][2 + token], c[1][token], c[1][2 + token]};
     }
 
-    DEVICE float4 output_scales(int half) const {
-        const float* scales = scales_[0][half % ScaledHalves];
+    // Of the lane's four rows.
+    DEVICE float4 scales_of(int step, int half) const {
+        const float* scales = scales_[step][half % ScaledHalves];
         return {scales[0], scales[1], scales[2], scales[3]};
     }
 

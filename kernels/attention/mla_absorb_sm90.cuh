@@ -149,8 +149,9 @@ class PanelSums {
             const float* front = c[i / 2 * 2] + i % 2 * 2;
             const float* back = c[i / 2 * 2 + 1] + i % 2 * 2;
             const float4 sums = {front[0], front[1], back[0], back[1]};
-            add_chunk_sums<Transposed>(sums_[run][i % 2], sums,
-                                       panel.scales(term, lane_outputs(run)));
+            add_chunk_sums<Transposed>(
+                sums_[run][i % 2], sums,
+                Transposed ? float4{} : panel.scales(term, lane_outputs(run)));
         }
     }
 

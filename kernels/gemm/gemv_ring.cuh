@@ -50,8 +50,7 @@ class GemvRing {
     DEVICE void prefetch() const {
         if (index_ < share_.units()) {
             const uint32_t left = (unit_.end - unit_.first) * Format::kTileBytes;
-            prefetch_to_l2(weights_[unit_.side] + codes_ + unit_.first * Format::kTileBytes,
-                           min(left, kFusedPrefetchBytes), CachePolicy(true));
+            prefetch_to_l2(next_codes(), min(left, kFusedPrefetchBytes), CachePolicy(true));
         }
     }
 
@@ -112,6 +111,10 @@ class GemvRing {
         records_ = records_offset(layout, unit_.row_tile);
     }
 
+    DEVICE const uint8_t* next_codes() const {
+        return weights_[unit_.side] + codes_ + unit_.first * Format::kTileBytes;
+    }
+
     DEVICE void request(uint32_t slot) {
         if (index_ >= share_.units()) {
             return;
@@ -128,8 +131,7 @@ class GemvRing {
             const uint8_t* weights = weights_[unit_.side];
             Barrier& filled = barrier(slot);
             filled.arrive_expecting(code_bytes + record_bytes);
-            filled.copy(base(slot), weights + codes_ + first * Format::kTileBytes, code_bytes,
-                        policy);
+            filled.copy(base(slot), next_codes(), code_bytes, policy);
             if (kGrouped<Format>) {
                 filled.copy(base(slot) + kCodeBytes,
                             weights + records_ + record * Format::kRecordBytes, record_bytes,

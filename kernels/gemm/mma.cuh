@@ -8,6 +8,10 @@
 #include "common/mma_bf16.cuh"
 #include "formats/format.cuh"
 
+DEVICE uint32_t step_fragment(uint4 b, int step, int index) {
+    return index == 0 ? (step % 2 ? b.z : b.x) : (step % 2 ? b.w : b.y);
+}
+
 struct UnpackingMma {
     template <class Format>
     static constexpr int kOperandFactor = Format::kOperandFactor;
@@ -21,15 +25,15 @@ struct UnpackingMma {
 // Without tensor cores: shuffles bring each lane the rows and columns of its four outputs.
 struct Dp4aMma : UnpackingMma {
     static DEVICE void multiply(int (&c)[4], const uint32_t (&a)[4], int step, uint4 b) {
-        const uint32_t halves[2] = {step % 2 ? b.z : b.x, step % 2 ? b.w : b.y};
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
+            const uint32_t own = step_fragment(b, step, half);
 #pragma unroll
             for (int k = 0; k < 4; ++k) {
                 const int row0 = __shfl_sync(kAllLanes, a[2 * half], k, 4);
                 const int row1 = __shfl_sync(kAllLanes, a[2 * half + 1], k, 4);
-                const int col0 = __shfl_sync(kAllLanes, halves[half], quad_lane() * 8 + k);
-                const int col1 = __shfl_sync(kAllLanes, halves[half], quad_lane() * 8 + 4 + k);
+                const int col0 = __shfl_sync(kAllLanes, own, quad_lane() * 8 + k);
+                const int col1 = __shfl_sync(kAllLanes, own, quad_lane() * 8 + 4 + k);
                 c[0] = dot4(row0, col0, c[0]);
                 c[1] = dot4(row0, col1, c[1]);
                 c[2] = dot4(row1, col0, c[2]);
@@ -52,14 +56,13 @@ struct Dp4aMma : UnpackingMma {
 
 struct S8Mma : UnpackingMma {
     static DEVICE void multiply(int (&c)[4], const uint32_t (&a)[4], int step, uint4 b) {
-        mma_s8(c, a, step % 2 ? b.z : b.x, step % 2 ? b.w : b.y);
+        mma_s8(c, a, step_fragment(b, step, 0), step_fragment(b, step, 1));
     }
 
     // For a format of four steps, each of which has zeros for half its columns. From sm_80 on.
     static DEVICE void multiply_half(int (&c)[4], const uint32_t (&a)[4], int step, uint4 b) {
-        const uint32_t halves[2] = {step % 2 ? b.z : b.x, step % 2 ? b.w : b.y};
         const int half = step / kTileSteps;
-        mma_s8(c, {a[2 * half], a[2 * half + 1]}, halves[half]);
+        mma_s8(c, {a[2 * half], a[2 * half + 1]}, step_fragment(b, step, half));
     }
 };
 

@@ -125,6 +125,13 @@ impl StridedHeads {
     pub fn head(&self, token: usize, head: usize) -> Address {
         self.address.plus_floats(token * self.token_stride + head * self.head_stride)
     }
+
+    /// Whether every head can be read as aligned vec4s, in parts of these widths.
+    pub fn has_whole_vec4s(&self, widths: &[usize]) -> bool {
+        let steps = [self.token_stride, self.head_stride];
+        self.address.0.is_multiple_of(size_of::<[f32; 4]>() as u64)
+            && steps.iter().chain(widths).all(|floats| floats.is_multiple_of(4))
+    }
 }
 
 /// The weights of absorbed attention: for each head, `nope_dim` key rows and then `value` value rows.

@@ -82,11 +82,10 @@ impl Projections {
     }
 
     /// Returns the queries that it leaves.
-    pub fn absorb_q(&self, gpu: &DeviceState) -> Result<StridedHeads> {
+    pub fn absorb_q(&self, gpu: &DeviceState, q: &StridedHeads) -> Result<StridedHeads> {
         let Self(params) = self;
-        let floats = params.q_token_stride | params.q_head_stride | u64::from(params.rope);
-        let aligned = floats.is_multiple_of(4) && params.q.addr().is_multiple_of(16);
-        let has_panels = aligned && params.nope_dim <= PANEL_TERMS;
+        let has_panels =
+            q.has_whole_vec4s(&[params.rope as usize]) && params.nope_dim <= PANEL_TERMS;
         self.launch(gpu, &ABSORB_Q, has_panels, params.padded_latent)?;
         let width = (params.padded_rope + params.padded_latent) as usize;
         Ok(StridedHeads::dense(Address(params.absorbed as u64), params.heads as usize, width))

@@ -29,7 +29,7 @@ impl DeviceState {
                 continue;
             };
             let around = Projections::new(self, (request, weights), &queries, [absorbed, attended]);
-            let q = around.absorb_q(self)?;
+            let q = around.absorb_q(self, &request.q)?;
             self.attend(request, &plan, queries, (q, attended, scratch))?;
             self.staging.before_writing(request.output);
             around.project_v(self)?;
@@ -126,7 +126,6 @@ fn params_of(
     let pointer = |indices: Option<Indices>| indices.map_or(Address(0), |i| i.address).as_ptr();
     let alarm = |indices: Option<Indices>| indices.map(|i| i.alarm.into()).unwrap_or_default();
     let latent = if request.absorbed.is_some() { layout.values.width } else { 0 };
-    let q_steps = q.token_stride | q.head_stride | layout.keys.width | latent;
     AttentionParams {
         cache: KvView::default(),
         page_table: pointer(table),
@@ -143,7 +142,7 @@ fn params_of(
         bad_start: alarm(batch.query_starts),
         bad_length: batch.bad_length.map(Into::into).unwrap_or_default(),
         bad_page: alarm(table),
-        q_aligned: (q_steps.is_multiple_of(4) && q.address.0.is_multiple_of(16)).into(),
+        q_aligned: q.has_whole_vec4s(&[layout.keys.width, latent]).into(),
         absorbed: request.absorbed.is_some().into(),
         output_width: if latent > 0 { padded(latent) } else { layout.values.width } as u32,
         sequences: batch.sequences as u32,
