@@ -133,7 +133,8 @@ constexpr int kPlanes = Format::kHalves ? HALF_PLANES : MAX_LIMBS;
 template <class Format>
 using FusedPlanes = TokenPlanes<kPlanes<Format>, Format::kOffsetCols>;
 
-// A slot's amax is stored negated if it has outliers, so that other rows pay no further load.
+// A slot's amax is stored negated if it has outliers, so that the epilogue of a tiled or fused
+// kernel needs no other word to tell.
 DEVICE bool has_outliers(float stored_amax) { return stored_amax < 0.0f; }
 
 // A slot's outliers: a header, whose `col` is their count, and then they themselves.

@@ -1,7 +1,7 @@
 // GEMV, for so few tokens that reading the weights is all that takes time. A block takes up to four
 // of them, with split-K among its warps.
 //
-// A block's warps take the segments of as many row tiles as fit, and meet once, in shared memory,
+// A block's warps take the segments of as many row tiles as fit, and meet in shared memory
 // to add them. Small blocks without a pipeline keep every SM full of loads whatever the matrix's
 // shape. A block lives for only a few trips to memory, so every dependent load before its first
 // weights or after its last shows in the time.

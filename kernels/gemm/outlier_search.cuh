@@ -20,15 +20,15 @@ DEVICE uint32_t required_values(uint32_t cols, uint32_t nonzero) {
     return min(nonzero, OUTLIER_COUNT + min(cols / OUTLIER_SHARE, nonzero / 2) + 1);
 }
 
-// The bits of a magnitude that is smaller by a power of two, but not zero.
-DEVICE uint32_t lowered(uint32_t magnitude, uint32_t power) {
-    return max(static_cast<int>(magnitude - (power << kMantissaBits)), 1);
+// The least magnitude that is near `amax`, which is never zero.
+DEVICE uint32_t least_near(uint32_t amax) {
+    return max(static_cast<int>(amax - (kNearBits << kMantissaBits)), 1);
 }
 
 // The thread's vec4s that hold a value near `amax`.
 template <class Row>
 DEVICE uint32_t count_near_vec4s(uint32_t amax, Row& row) {
-    const uint32_t near = lowered(amax, kNearBits);
+    const uint32_t near = least_near(amax);
     uint32_t count = 0;
     row.each_vec4([&](int, uint32_t, float4, uint32_t magnitude) { count += magnitude >= near; });
     return count;
@@ -74,7 +74,7 @@ DEVICE uint32_t highest_amax(uint32_t amax, Row& row, BlockReducer& block) {
     const uint32_t required = required_values(row.cols(), block.sum(count_values_from(1, row)));
     // Exponents: one that they reach, and one that they do not or need not.
     uint32_t low = 0;
-    uint32_t high = (lowered(amax, kNearBits) >> kMantissaBits) + 2;
+    uint32_t high = (least_near(amax) >> kMantissaBits) + 2;
 #pragma unroll 1
     for (uint32_t step = 1; high - low > 1; step *= 2) {
         const uint32_t tried = high - min(step, (high - low) / 2);
@@ -92,8 +92,8 @@ DEVICE uint32_t amax_without_outliers(uint32_t amax, uint32_t near_vec4s, Row& r
                                       BlockReducer& block) {
     while (__builtin_expect(near_vec4s < required_values(row.cols(), row.cols()), false)) {
         const bool few = near_vec4s <= kFewVec4s;
-        const uint32_t limit = __builtin_expect(few, true) ? lowered(amax, kNearBits)
-                                                           : highest_amax(amax, row, block) + 1;
+        const uint32_t limit =
+            __builtin_expect(few, true) ? least_near(amax) : highest_amax(amax, row, block) + 1;
         const uint32_t next = limit > amax ? 0 : largest_below(limit, row, block);
         if (next == 0) {
             return amax;

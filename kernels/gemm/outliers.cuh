@@ -11,7 +11,8 @@
 #include "formats/format.cuh"
 #include "gemm/scheduler.cuh"
 
-// The chains for each warp that shares a row tile in the GEMV: one for each lane of a quad.
+// The chains for each warp that shares a row tile in the GEMV: one for each lane of a quad. Every
+// list has room for a round of each chain, so that can be loaded whatever the count.
 constexpr uint32_t kWarpChains = 4;
 
 // A round of a slot's outliers, as they are loaded.

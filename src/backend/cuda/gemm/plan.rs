@@ -261,7 +261,7 @@ mod tests {
 
     use super::*;
     use crate::backend::Weights;
-    use crate::backend::cuda::gemm::grid::RowBlocks;
+    use crate::backend::cuda::gemm::grid::{RowBlocks, segment_warps};
     use crate::backend::cuda::kernels::{Coding, Kernel};
     use crate::backend::scratch::ScratchSizes;
     use crate::formats::{Format, Spec};
@@ -325,6 +325,15 @@ mod tests {
                     assert!(!matches!(tiling, Tiling::F32(..)), "{format} takes {kernel:?}");
                 }
             }
+        }
+    }
+
+    #[test]
+    fn a_list_of_outliers_has_a_round_for_every_quad_lane_of_the_gemv() {
+        for cols in 1..5000 {
+            let layout = Layout::of(Spec::new(Q4, cols, 16).unwrap());
+            let loaded = 4 * segment_warps(&layout) * OUTLIER_ROUND;
+            assert!(OUTLIER_HEADER + loaded <= outlier_stride(&layout), "{cols} columns");
         }
     }
 
