@@ -171,7 +171,55 @@ SECTION(outliers_on_ordinary_weights) {
     }
 }
 
-/* The order of their terms shows in the bits. Each width has another count of chains. */
+/* Ordinary values times `unit`, and in each row so many of up to `size` times that. */
+static float *rows_with_own_outliers(int I, const int counts[ROWS], double unit, double size) {
+    float *x = random_floats(ROWS * I);
+    for (int row = 0; row < ROWS; row++) {
+        for (int i = 0; i < counts[row]; i++) {
+            x[row * I + random_below(I)] = size * (i % 3 ? 1 : -0.7);
+        }
+    }
+    multiply(x, ROWS * I, unit);
+    return x;
+}
+
+/* Neighbours in a batch share no gather, and lists end at every place of a round. */
+SECTION(short_lists_in_their_own_columns) {
+    static const int COUNTS[][ROWS] = {{4, 3, 0, 2, 4}, {5, 8, 1, 6, 7}};
+    for (int f = Q8; f < ALL_FORMAT_COUNT; f++) {
+        for (int c = 0; c < COUNT_OF(COUNTS); c++) {
+            if (!quick_skips(f + c, 5)) {
+                int I = whole_blocks(f, 1100);
+                Layer layer = random_layer(GEMM, f, I, 3 * OUTPUTS);
+                check_layer(layer, rows_with_own_outliers(I, COUNTS[c], 1, 1e4), GEMM_TOLERANCE, f);
+            }
+        }
+    }
+}
+
+/* Codes meet outliers before their row's scale does, and must neither overflow nor vanish. */
+SECTION(outliers_at_the_ends_of_the_range) {
+    enum { I = 4096 };
+    static const int COUNTS[ROWS] = {1, 4, 7, 9, 32};
+    static const FormatId ROW_SCALED[] = {Q8, Q4, Q2};
+    for (int f = 0; f < COUNT_OF(ROW_SCALED); f++) {
+        check_layer(random_layer(GEMM, ROW_SCALED[f], I, OUTPUTS),
+                    rows_with_own_outliers(I, COUNTS, 1, 3e38), GEMM_TOLERANCE, f);
+        check_layer(random_layer(GEMM, ROW_SCALED[f], I, OUTPUTS),
+                    rows_with_own_outliers(I, COUNTS, 0x1p-124, 200), GEMM_TOLERANCE, f);
+    }
+}
+
+/* Under scales of either sign, so that a zero that only one kernel adds shows in the bits. */
+SECTION(rows_of_zero_weights) {
+    enum { I = 1100 };
+    static const int COUNTS[ROWS] = {0, 3, 9, 20, 32};
+    Matrix matrix = random_matrix(Q8, I, OUTPUTS, 0);
+    memset(matrix.weights, 0, OUTPUTS / 2 * row_bytes(&matrix));
+    check_layer(gemm_of(matrix), rows_with_own_outliers(I, COUNTS, 1, 1e4), GEMM_TOLERANCE, 0);
+}
+
+/* The order of their terms shows in the bits. Each width shares them among other warps. */
 SECTION(long_lists_on_ordinary_weights) {
     static const int WIDTHS[] = {512, 1024, 1280, 2560};
     for (int f = Q8; f < ALL_FORMAT_COUNT; f++) {

@@ -4,11 +4,17 @@
 #include "arch/cp_async.cuh"
 
 // From global to shared memory. Before sm_80 the thread waits for it.
-DEVICE void copy_late(void* target, const void* source) {
+template <class T>
+DEVICE void copy_late(T* target, const T* source) {
+    static_assert(sizeof(T) == sizeof(uint32_t) || sizeof(T) == kPieceBytes);
 #if __CUDA_ARCH__ >= 800
-    copy_word_or_zero(true, target, source);
+    if constexpr (sizeof(T) == kPieceBytes) {
+        copy_piece_or_zeros(true, target, source);
+    } else {
+        copy_word_or_zero(true, target, source);
+    }
 #else
-    *as<uint32_t>(target) = load_global(as<uint32_t>(source));
+    *target = load_global(source);
 #endif
 }
 

@@ -6,7 +6,7 @@
 //   offset   if it has `kOffsetCols`: the factor on the sum of the activations of so many columns.
 //            With `kBlockOffsets`, the exact kernels take its `minimum` and `minimum_scale` instead
 //   dequant  one `place` of a vec4 as a float, once `fetch` has loaded the vec4 around a column:
-//            for the f32 kernels and outliers
+//            for the f32 kernels and outliers. With one scale for the row, outliers take its `code`
 #pragma once
 
 #include "formats/layout.cuh"

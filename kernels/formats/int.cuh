@@ -86,6 +86,17 @@ struct IntegerFormat : TiledFormat<C>, IntegerWeights<IntegerFormat<C, ScaledSte
         return __uint_as_float(kRowScales == 2 && step == 1 ? scales.second : scales.first);
     }
 
+    // One code over 2^`Shift`, for a column that is known only at run time. A multiplication
+    // brings it to the top, which spares the integer pipe. One instruction then extends its sign
+    // and adds it to the bits of a float whose last place is that unit.
+    template <int Shift>
+    static DEVICE float code(uint32_t word, uint32_t col) {
+        constexpr float kBias = 0x1.8p23f / (1 << Shift);
+        const uint32_t position = (col * 8 & 24) | (col / 8 & (8 - kBits));
+        const int code = static_cast<int>(word * (1u << (32 - kBits) >> position)) >> (32 - kBits);
+        return __int_as_float(__float_as_int(kBias) + code) - kBias;
+    }
+
     static DEVICE uint32_t bits(const Layout&) { return kBits; }
 
     static DEVICE uint64_t scale_index(const Layout& layout, uint32_t row, uint32_t col) {

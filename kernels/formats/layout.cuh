@@ -114,21 +114,25 @@ struct Vec4Position {
     DEVICE uint32_t fragment() const { return even_fragment() + row % 2; }
 
     // A word of one of the lanes that hold the row, each of which loads `lane_words` with it.
-    // `Index` counts the words of a row tile.
-    template <class Index = uint64_t>
-    DEVICE const uint32_t* address(uint32_t quad_lane, uint32_t index, uint32_t lane_words) const {
-        const uint32_t place = lane_place(row % TILE_ROWS / 2, quad_lane);
-        const uint32_t within =
-            (index & -lane_words) * kLanes + place * lane_words + (index & (lane_words - 1));
-        return as<uint32_t>(matrix.codes(row / TILE_ROWS, bits)) +
-               (Index{col / TILE_COLS} * (bits * kLanes) + within);
+    // `Index` counts the `T`s of a row tile. A `lane_place` is a multiple of the quad lane, with
+    // the quad's bits flipped. That comes last, so that rows share the rest.
+    template <class T = uint32_t, class Index = uint64_t>
+    DEVICE const T* address(uint32_t quad_lane, uint32_t index, uint32_t lane_words) const {
+        constexpr uint32_t kWords = sizeof(T) / sizeof(uint32_t);
+        const uint32_t lane_size = lane_words / kWords;
+        const uint32_t within = (index & -lane_words) * (kLanes / kWords) +
+                                quad_lane * lane_place(0, 1) * lane_size +
+                                (index & (lane_words - 1)) / kWords;
+        const Index first_row = Index{col / TILE_COLS} * (bits * kLanes / kWords) + within;
+        return as<T>(matrix.codes(row / TILE_ROWS, bits)) +
+               (first_row ^ row % TILE_ROWS / 2 * lane_size);
     }
 
-    // For constant `bits`. Up to four have an index of 32 bits, which row tiles can then share.
+    // For constant `bits`. Row tiles can share an index of 32 bits, where that is enough.
     template <class T>
     DEVICE T load(uint32_t index, uint32_t lane_words) const {
-        return __ldg(as<T>(bits <= 4 ? address<uint32_t>(quad_lane(), index, lane_words)
-                                     : address(quad_lane(), index, lane_words)));
+        return __ldg(bits <= sizeof(T) ? address<T, uint32_t>(quad_lane(), index, lane_words)
+                                       : address<T>(quad_lane(), index, lane_words));
     }
 
     DEVICE uint32_t word(uint32_t index, uint32_t lane_words) const {

@@ -137,7 +137,8 @@ using FusedPlanes = TokenPlanes<kPlanes<Format>, Format::kOffsetCols>;
 // kernel needs no other word to tell.
 DEVICE bool has_outliers(float stored_amax) { return stored_amax < 0.0f; }
 
-// A slot's outliers: a header, whose `col` is their count, and then they themselves.
+// A slot's outliers: a header, and then they themselves. The header's `col` is their count. The
+// quantize kernel repeats the amax in its `value`, so that a GEMV has it all in one copy.
 template <class Params>
 DEVICE auto* outlier_list(const Params& p, uint32_t slot) {
     return p.outliers + uint64_t{slot} * p.outlier_stride;

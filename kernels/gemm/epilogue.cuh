@@ -5,7 +5,7 @@
 #pragma once
 
 #include "gemm/accumulator.cuh"
-#include "gemm/outliers.cuh"
+#include "gemm/block_outliers.cuh"
 
 // Counts a warp's arrival. True for the last of `expected`, which also resets the count.
 // One lane's release and acquire cover the whole warp, because of the barriers around them.

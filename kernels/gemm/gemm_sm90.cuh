@@ -185,7 +185,7 @@ struct GemmSm90 {
             const Work work = tiles.work();
             barriers.taken.wait(tiles.parity ^ 1);
             pdl_wait();
-            outliers(p, work).gather(gatherer, kSpareWarps);
+            outliers(p, work).template gather<true>(gatherer, kSpareWarps);
             barriers.gathered.arrive();
         }
     }

@@ -8,6 +8,7 @@
 #include "arch/late_copy.cuh"
 #include "gemm/gemv_sums.cuh"
 #include "gemm/outliers.cuh"
+#include "gemm/scheduler.cuh"
 
 // What a warp of the GEMV takes.
 struct GemvPlace {
@@ -26,6 +27,10 @@ class GemvEpilogue {
     static constexpr int kTokens = 2 * Pairs;
     // A lane takes a trip to memory for each round.
     static constexpr uint32_t kMostLaneOutliers = 2 * OUTLIER_ROUND;
+    // With more, a lane sums one round for a vec4 of rows.
+    static constexpr int kLaneRows = 4;
+    static constexpr int kRoundLanes = TILE_ROWS / kLaneRows;
+    static constexpr int kWarpRounds = kLanes / kRoundLanes;
 
   public:
     // Returns the lane's, one for each pair.
@@ -49,18 +54,13 @@ class GemvEpilogue {
             return pdl_wait();
         }
         parked().work = work;
-        // The first lanes copy the tokens' amaxes, and the next their counts. A missing token
-        // repeats the last one.
-        const uint32_t token = lane_id() % kTokens;
-        const uint32_t slot = work.first_slot + min(token, work.tokens - 1);
-        const bool counts = lane_id() >= kTokens;
-        const void* source =
-            counts ? static_cast<const void*>(outlier_list(p, slot)) : p.amaxes + slot;
-        void* target =
-            counts ? static_cast<void*>(parked().counts + token) : parked().amaxes + token;
+        // A missing token repeats the last one.
+        constexpr int kListPieces = sizeof(ListStart) / sizeof(uint4);
+        const uint32_t slot = work.first_slot + min(lane_id() / kListPieces, work.tokens - 1);
+        const uint4* source = as<uint4>(outlier_list(p, slot)) + lane_id() % kListPieces;
         pdl_wait();
-        if (lane_id() < 2 * kTokens) {
-            copy_late(target, source);
+        if (lane_id() < kTokens * kListPieces) {
+            copy_late(as<uint4>(parked().lists) + lane_id(), source);
         }
     }
 
@@ -72,8 +72,8 @@ class GemvEpilogue {
         const GemvPlace at(p, work);
         uint32_t most_outliers = 0;
 #pragma unroll
-        for (const uint32_t count : parked().counts) {
-            most_outliers = max(most_outliers, count);
+        for (const ListStart& list : parked().lists) {
+            most_outliers = max(most_outliers, list.count);
         }
         const bool shares_outliers = most_outliers > kMostLaneOutliers;
         if (at.segment != 0 && !shares_outliers) {
@@ -93,23 +93,34 @@ class GemvEpilogue {
             if (!finishes || token(pair) >= work.tokens) {
                 return;
             }
-            if (__builtin_expect(!shares_outliers && parked().counts[token(pair)] > 0, false)) {
-                OutlierSummer<Format, 1, 1> summer({p.layout, work.weights, p.tables},
-                                                   p.segment_shift, {at.row_tile}, lane_row());
+            const ListStart& start = parked().lists[token(pair)];
+            if (__builtin_expect(!shares_outliers && start.count > 0, false)) {
+                const OutlierSummer<Format, 1, 1> summer({p.layout, work.weights, p.tables},
+                                                         {at.row_tile}, lane_row());
                 const Outlier* list = outlier_list(p, work.first_slot + token(pair));
-                values[pair] = __fadd_rn(values[pair], summer.sum_list(list));
+                const float sum = summer.add_rounds({}, list, start.count, start.round).of[0];
+                values[pair] = __fadd_rn(values[pair], sum);
             }
             *work.output(p, token(pair), row) = values[pair];
         }
     }
 
   private:
-    struct alignas(sizeof(float4)) Parked {
-        uint64_t partials[GEMV_WARPS][kLanes][Pairs];
+    struct ListStart {
+        uint32_t count;
+        float amax;
+        OutlierRound round;
+    };
+    static_assert(offsetof(ListStart, round) == OUTLIER_HEADER * sizeof(Outlier));
+
+    struct Parked {
+        union {
+            uint64_t partials[GEMV_WARPS][kLanes][Pairs];
+            // Of outliers.
+            float round_sums[GEMV_WARPS * kWarpRounds][TILE_ROWS];
+        };
         float scales[GEMV_WARPS][TILE_ROWS];
-        // Of outliers.
-        uint32_t counts[kTokens];
-        float amaxes[kTokens];
+        ListStart lists[kTokens];
         Work work;
     };
 
@@ -120,59 +131,61 @@ class GemvEpilogue {
 
     static DEVICE uint32_t token(int pair) { return 2 * pair + holds_second(); }
 
+    // For the first warp of a row tile.
+    static DEVICE float row_scale(const GemvPlace& at) {
+        return kGrouped<Format> ? 1.0f : parked().scales[at.warp][lane_row()];
+    }
+
     static DEVICE void add_segments(const GemmParams& p, const GemvPlace& at,
                                     float (&values)[Pairs]) {
-        Total<kGrouped<Format>> totals[Pairs];
-#pragma unroll
-        for (uint32_t segment = 0; segment < MAX_SEGMENTS; ++segment) {
-            const bool present = segment >> p.segment_shift == 0;
-#pragma unroll
-            for (int pair = 0; pair < Pairs; ++pair) {
-                totals[pair].add_segment(
-                    present ? parked().partials[at.warp + segment][lane_id()][pair] : 0);
-            }
-        }
-        const float scale = kGrouped<Format> ? 1.0f : parked().scales[at.warp][lane_row()];
 #pragma unroll
         for (int pair = 0; pair < Pairs; ++pair) {
-            values[pair] = result<OperandFactor>(p.unit, totals[pair].in_top_limbs(), scale,
-                                                 parked().amaxes[token(pair)]);
+            const float sum = sum_segments<kGrouped<Format>>(1 << p.segment_shift, [&](uint32_t i) {
+                return parked().partials[at.warp + i][lane_id()][pair];
+            });
+            const float amax = parked().lists[token(pair)].amax;
+            values[pair] = result<OperandFactor>(p.unit, sum, row_scale(at), amax);
         }
     }
 
-    // Each quad of a row tile's warps takes a pair of rows, and each of its lanes a chain. The
-    // chains meet where the partial sums were. For the whole block.
+    // The warps of a row tile take consecutive rounds, whose sums its first warp then adds. For the
+    // whole block.
     static DEVICE void share_outliers(const GemmParams& p, const Work& work, const GemvPlace& at,
                                       float (&values)[Pairs]) {
-        const auto chains = [](uint32_t warp) { return as<float4>(parked().partials[warp]); };
-        const uint32_t first = (kWarpChains * at.segment + quad_lane()) * OUTLIER_ROUND;
-        OutlierSummer<Format, 1, 2> summer({p.layout, work.weights, p.tables}, p.segment_shift,
-                                           {min(at.row_tile, row_tiles(p.layout) - 1)},
-                                           2 * quad_id());
+        using Summer = OutlierSummer<Format, 1, kLaneRows>;
+        const uint32_t first_row = lane_id() % kRoundLanes * kLaneRows;
+        const uint32_t round = lane_id() / kRoundLanes;
+        const uint32_t own = (at.segment * kWarpRounds + round) * OUTLIER_ROUND;
+        const uint32_t at_once = kWarpRounds * OUTLIER_ROUND << p.segment_shift;
+        const auto round_sums = parked().round_sums + at.warp * kWarpRounds;
+        const Summer summer({p.layout, work.weights, p.tables},
+                            {min(at.row_tile, row_tiles(p.layout) - 1)}, first_row);
         pdl_wait();
 #pragma unroll 1
         for (uint32_t listed = 0; listed < work.tokens; ++listed) {
-            if (parked().counts[listed] == 0) {
-                continue;
-            }
+            const uint32_t count = parked().lists[listed].count;
             const Outlier* list = outlier_list(p, work.first_slot + listed);
-            const auto own = summer.sum_chain(list, first, OutlierRound::load(list, first));
-            __syncthreads();
-#pragma unroll
-            for (int row = 0; row < 2; ++row) {
-                as<float>(chains(at.warp) + 2 * quad_id() + row)[quad_lane()] = own.of[0][row];
-            }
-            __syncthreads();
-            const uint32_t warps = at.segment == 0 ? 1 << p.segment_shift : 0;
-            float sum = 0.0f;
+            float total = -0.0f;
 #pragma unroll 1
-            for (uint32_t other = 0; other < warps; ++other) {
-                const float4 four = chains(at.warp + other)[lane_row()];
-                sum = sum + four.x + four.y + four.z + four.w;
+            for (uint32_t first = 0; first < count; first += at_once) {
+                typename Summer::Column sums;
+                if (first + own < count) {
+                    sums = summer.sum_round(OutlierRound::load(list, first + own));
+                }
+                __syncthreads();
+                *as<float4>(round_sums[round] + first_row) = {sums.of[0], sums.of[1], sums.of[2],
+                                                              sums.of[3]};
+                __syncthreads();
+                const uint32_t summed = at.segment == 0 ? min(count - first, at_once) : 0;
+#pragma unroll kWarpRounds
+                for (uint32_t i = 0; i < ceil_div(summed, OUTLIER_ROUND); ++i) {
+                    total = Summer::add_round(total, round_sums[i][lane_row()], row_scale(at));
+                }
             }
 #pragma unroll
             for (int pair = 0; pair < Pairs; ++pair) {
-                values[pair] = token(pair) == listed ? __fadd_rn(values[pair], sum) : values[pair];
+                values[pair] =
+                    token(pair) == listed ? __fadd_rn(values[pair], total) : values[pair];
             }
         }
     }

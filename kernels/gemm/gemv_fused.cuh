@@ -121,6 +121,9 @@ class FusedGemv {
         const uint32_t counts = block.sum(own_near + (defers ? kDeferred : 0));
         if (scale.settle(p_.rounding, counts % kDeferred, row_, block, outliers) ||
             counts >= kDeferred) {
+            if (threadIdx.x == 0 && scale.outliers > 0) {
+                outliers->col = scale.outliers;
+            }
             write_planes(scale);
             __syncthreads();
         }
@@ -185,9 +188,10 @@ class FusedGemv {
                 }
                 const Place at(share, first + lane_id());
                 const Matrix matrix = share.matrix(at.side, operands.weights[at.side]);
-                OutlierSummer<Format, 1, 1> summer(matrix, share.p.segment_shift,
-                                                   {at.row / TILE_ROWS}, at.row);
-                parked().outliers[first + lane_id()] = summer.sum_list(operands.outliers);
+                const OutlierSummer<Format, 1, 1> summer(matrix, {at.row / TILE_ROWS}, at.row);
+                const Outlier* list = operands.outliers;
+                parked().outliers[first + lane_id()] =
+                    summer.add_rounds({}, list, list->col, OutlierRound::load(list, 0)).of[0];
             }
         }
 
@@ -200,16 +204,11 @@ class FusedGemv {
             const float gate = operands.gates != nullptr ? operands.gates[at.row] : 0.0f;
             const uint32_t tile = at.row / TILE_ROWS - share.first_tile;
             const uint32_t first_unit = ((tile << p.gated) + at.side) * p.segments;
-            Total<kGrouped<Format>> total;
-#pragma unroll
-            for (uint32_t segment = 0; segment < MAX_SEGMENTS; ++segment) {
-                const bool present = segment < p.segments;
-                total.add_segment(present ? share.partial(first_unit + segment, at.row % TILE_ROWS)
-                                          : 0);
-            }
+            const float sum = sum_segments<kGrouped<Format>>(p.segments, [&](uint32_t segment) {
+                return share.partial(first_unit + segment, at.row % TILE_ROWS);
+            });
             const float amax = parked().amax;
-            float value =
-                result<Format::kOperandFactor>(p.unit, total.in_top_limbs(), scale_, amax);
+            float value = result<Format::kOperandFactor>(p.unit, sum, scale_, amax);
             if (has_outliers(amax)) {
                 value = __fadd_rn(value, parked().outliers[rank()]);
             }

@@ -34,24 +34,17 @@ DEVICE uint32_t count_near_vec4s(uint32_t amax, Row& row) {
     return count;
 }
 
-DEVICE uint32_t count_values_from(uint32_t lowest, float4 vec4) {
-    uint32_t count = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        count += magnitude_bits(place_of(vec4, i)) >= lowest;
-    }
-    return count;
-}
-
+// Floats compare without a mask for their sign, and add up on another pipe than integers.
 template <class Row>
 DEVICE uint32_t count_values_from(uint32_t lowest, Row& row) {
-    uint32_t count = 0;
-    row.each_vec4([&](int, uint32_t, float4 vec4, uint32_t magnitude) {
-        if (magnitude >= lowest) {
-            count += count_values_from(lowest, vec4);
-        }
+    float4 counts = {};
+    const auto reaches = [&](float value) {
+        return fabsf(value) >= __uint_as_float(lowest) ? 1.0f : 0.0f;
+    };
+    row.each_vec4([&](int, uint32_t, float4 vec4, uint32_t) {
+        add_scaled(counts, each_of(vec4, reaches), 1.0f);
     });
-    return count;
+    return static_cast<uint32_t>((counts.x + counts.y) + (counts.z + counts.w));
 }
 
 template <class Row>
@@ -86,7 +79,8 @@ DEVICE uint32_t highest_amax(uint32_t amax, Row& row, BlockReducer& block) {
 }
 
 // `near_vec4s` is the row's count for `amax`. It nearly always settles the matter, with a quarter
-// of the work of counting values.
+// of the work of counting values. Both cases share a `largest_below`, since a second copy of it
+// makes the fused GEMV spill.
 template <class Row>
 DEVICE uint32_t amax_without_outliers(uint32_t amax, uint32_t near_vec4s, Row& row,
                                       BlockReducer& block) {

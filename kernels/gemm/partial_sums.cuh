@@ -41,6 +41,17 @@ struct Total<true> {
     DEVICE float in_top_limbs() const { return sum; }
 };
 
+// In top limbs. `partial` gives the sum of each of the first `count`.
+template <bool Grouped, class Partial>
+DEVICE float sum_segments(uint32_t count, Partial partial) {
+    Total<Grouped> total;
+#pragma unroll
+    for (uint32_t segment = 0; segment < MAX_SEGMENTS; ++segment) {
+        total.add_segment(segment < count ? partial(segment) : 0);
+    }
+    return total.in_top_limbs();
+}
+
 // The exact sums of one scaled run of columns. `lower` joins the middle and the low limb.
 DEVICE float group_sum(int top, int lower) {
     return fmaf(static_cast<float>(lower), kTopLimbUnit, static_cast<float>(top));

@@ -67,14 +67,12 @@ DEVICE void quantize_share(const QuantizeParams& p, const InputRow& input, uint3
     // One of the row's blocks records what they all find, in the warp that has the least to round.
     Outlier* list = part == part_mask ? outlier_list(p, slot) : nullptr;
     const uint32_t near_vec4s = block.sum(count_near_vec4s(scale.amax, row));
-    const bool listed = scale.settle(p.rounding, near_vec4s, row, block, list);
+    scale.settle(p.rounding, near_vec4s, row, block, list);
     if (list != nullptr && threadIdx.x >= blockDim.x - kLanes) {
         const float stored = scale.stored_amax(row.norm_factor());
         if (lane_id() == 0) {
             p.amaxes[slot] = stored;
-        }
-        if (lane_id() == 0 && !listed) {
-            list->col = 0;
+            *list = {scale.outliers, stored};
         }
     }
     const auto write_planes = [&](auto planes) {

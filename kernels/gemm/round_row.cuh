@@ -155,8 +155,8 @@ struct RowScale {
         return outliers > 0 ? -fmaxf(stored, kLeastFloat) : stored;
     }
 
-    // Moves the row's outliers to `list`, with their count, unless that is NULL. Returns whether
-    // the row has changed.
+    // Moves the row's outliers to `list`, unless that is NULL, and leaves its header alone. Returns
+    // whether the row has changed.
     template <class Row>
     DEVICE bool settle(const Rounding& rounding, uint32_t near_vec4s, Row& row, BlockReducer& block,
                        Outlier* list) {
@@ -171,8 +171,8 @@ struct RowScale {
         }
         if (list != nullptr) {
             outliers = list_outliers(list, amax, row, block);
-            if (threadIdx.x == 0) {
-                list->col = outliers;
+            if (threadIdx.x < -outliers % OUTLIER_ROUND) {
+                list[OUTLIER_HEADER + outliers + threadIdx.x] = {};
             }
         }
         boost = tiny ? 0x1p64f : 1.0f;

@@ -1,6 +1,5 @@
 //! Plans and launches the fused GEMV, which takes a linear layer on one row.
 
-use super::grid::segment_warps;
 use super::plan::outlier_stride;
 use super::rings::{self, Rings};
 use crate::address::Address;
@@ -223,7 +222,6 @@ impl DeviceState {
             warp_lines: layout.stages().div_ceil(FUSED_GEMV_WARPS).next_multiple_of(LINE_BATCH),
             segment_tiles: layout.segment_stages() * STAGE_TILES,
             segments: layout.segments(),
-            segment_shift: segment_warps(&layout).ilog2(),
             segments_inverse: (1u32 << FUSED_GEMV_INVERSE_BITS).div_ceil(layout.segments()),
             partials_offset: room.partials_offset,
             rings_offset: room.partials_offset + most_tiles * room.tile_bytes,

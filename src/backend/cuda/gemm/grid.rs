@@ -14,6 +14,13 @@ const PARTIAL_UNIT_BYTES: usize = (TILE_ROWS * GROUP_TOKENS) as usize * size_of:
 /// Each row tile of a split launch needs a counter, and at least two units of sums.
 pub(crate) const MAX_ARRIVALS: usize = ScratchSizes::FULL.partials() / (2 * PARTIAL_UNIT_BYTES);
 
+impl Capabilities {
+    /// The blocks of the GEMV that run at once.
+    pub(super) fn gemv_wave(&self) -> usize {
+        GEMV_BLOCKS as usize * self.multiprocessors
+    }
+}
+
 /// How a GEMM's work is laid over blocks.
 pub(crate) struct Grid {
     pub launch: Launch<GemmParams>,
@@ -57,17 +64,13 @@ impl RowBlocks {
     }
 }
 
-pub(crate) fn segment_warps(layout: &Layout) -> u32 {
-    layout.segments().next_power_of_two()
-}
-
 /// How a kernel divides its work.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Tiling {
     /// The weight rows and the tokens of a block.
     F32(u32, u32),
-    /// The tokens of a block.
-    Gemv(u32),
+    /// The tokens of a block, and the stages of a warp.
+    Gemv(u32, u32),
     Sm80,
     Sm90(WgmmaTile),
 }
@@ -81,11 +84,22 @@ impl Choice {
         if self.1 == Tiling::Sm80 && !layout.has_wide_blocks() { MMA_NARROW_BLOCKS } else { 1 }
     }
 
+    pub(super) fn segment_stages(self, layout: &Layout) -> u32 {
+        if let Tiling::Gemv(_, stages) = self.1 { stages } else { layout.segment_stages() }
+    }
+
+    /// Those that share a row tile in the GEMV.
+    pub(super) fn segment_warps(self, layout: &Layout) -> u32 {
+        layout.stages().div_ceil(self.segment_stages(layout)).next_power_of_two()
+    }
+
     /// The weight rows and the tokens that one block computes.
     pub(super) fn block_shape(self, layout: &Layout) -> (usize, usize) {
         let (rows, tokens) = match self.1 {
             Tiling::F32(rows, tokens) => (rows, tokens),
-            Tiling::Gemv(tokens) => (GEMV_WARPS / segment_warps(layout) * TILE_ROWS, tokens),
+            Tiling::Gemv(tokens, _) => {
+                (TILE_ROWS * GEMV_WARPS / self.segment_warps(layout), tokens)
+            }
             Tiling::Sm80 => (
                 MMA_WARPS / self.blocks_per_sm(layout) * MMA_WARP_TILES * TILE_ROWS,
                 MMA_BLOCK_TOKENS,
@@ -124,10 +138,33 @@ impl Gemm {
         self.token_blocks += usize::from(self.jobs[index].tokens).div_ceil(self.block_shape().1);
     }
 
-    /// For a GEMM that is launched with the jobs that it has. A few tiles beyond a whole wave cost
-    /// another wave, so smaller ones may finish sooner. No bit depends on their shape.
+    /// For a GEMM that is launched with the jobs that it has. A few blocks beyond a whole wave cost
+    /// another wave, so another shape may finish sooner. No bit depends on it.
     pub fn fill_waves(&mut self, capabilities: &Capabilities) {
-        let Choice(kernel, Tiling::Sm90(covering)) = self.kernel else { return };
+        match self.kernel.1 {
+            Tiling::Sm90(covering) => self.shrink_tiles(covering, capabilities),
+            Tiling::Gemv(tokens, stages) if self.layout.has_exact_sums() => {
+                self.resize_segments(tokens, stages, capabilities);
+            }
+            _ => {}
+        }
+    }
+
+    /// Takes the shortest that make one wave, among `stages`, half of them and twice as many.
+    fn resize_segments(&mut self, tokens: u32, stages: u32, capabilities: &Capabilities) {
+        let fits = |kernel: &Choice| {
+            let row_blocks =
+                (self.layout.rows as usize).div_ceil(kernel.block_shape(&self.layout).0);
+            row_blocks * self.token_blocks <= capabilities.gemv_wave()
+        };
+        let shortest = self.layout.stages().div_ceil(GEMV_WARPS);
+        let lengths = [stages / 2, stages, 2 * stages].into_iter().filter(|&each| each >= shortest);
+        let mut kernels = lengths.map(|each| Choice(self.kernel.0, Tiling::Gemv(tokens, each)));
+        self.kernel = kernels.find(fits).unwrap_or(self.kernel);
+    }
+
+    fn shrink_tiles(&mut self, covering: WgmmaTile, capabilities: &Capabilities) {
+        let kernel = self.kernel.0;
         let time = |&tile: &WgmmaTile| {
             let tokens = self.jobs.iter().map(|job| usize::from(job.tokens));
             let blocks: usize =

@@ -1,6 +1,5 @@
 //! Launches GEMMs.
 
-use super::grid;
 use super::plan::{self, Gemm, Pass};
 use crate::address::Address;
 use crate::backend::Gemms;
@@ -78,7 +77,7 @@ impl DeviceState {
     ) -> Result<()> {
         let (layout, grid) = (gemm.layout, gemm.grid(&self.capabilities));
         let (block_rows, block_tokens) = gemm.block_shape();
-        let one_wave = grid.blocks <= GEMV_BLOCKS as usize * self.capabilities.multiprocessors;
+        let one_wave = grid.blocks <= self.capabilities.gemv_wave();
         let device_jobs = gemm.device_jobs.map(|jobs| jobs.table);
         let job_table = if gemm.has_job_table() { Some(areas.jobs) } else { device_jobs };
         let (inline, later) = gemm.jobs.split_at(gemm.jobs.len().min(INLINE_JOBS));
@@ -96,8 +95,8 @@ impl DeviceState {
             read_once: gemm.reads_once().into(),
             outlier_stride: plan::outlier_stride(&layout),
             stages: layout.stages(),
-            segment_stages: layout.segment_stages(),
-            segment_shift: grid::segment_warps(&layout).ilog2(),
+            segment_stages: gemm.kernel.segment_stages(&layout),
+            segment_shift: gemm.kernel.segment_warps(&layout).ilog2(),
             splits: grid.splits as u32,
             split_stages: grid.split_stages,
             row_blocks: grid.rows.count as u32,

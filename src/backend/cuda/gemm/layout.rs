@@ -2,7 +2,7 @@
 
 use crate::backend::cuda::kernels::{Capabilities, Coding, GemmKernels};
 use crate::backend::cuda::params::{
-    Layout, MAX_SEGMENTS, MMA_WIDE_ROUND_TILES, STAGE_COLS, TILE_COLS, TILE_ROWS,
+    Layout, MAX_SEGMENTS, MMA_WIDE_ROUND_TILES, STAGE_COLS, TILE_COLS, TILE_ROWS, WgmmaLoop,
 };
 use crate::formats::{FP8_BLOCK, Format, Spec};
 use crate::settings::Tier;
@@ -103,6 +103,11 @@ impl Layout {
     /// Whether the `mma.sync` GEMM runs as one wide block on each SM.
     pub fn has_wide_blocks(&self) -> bool {
         matches!(self.resident().coding, Coding::Q4 | Coding::Q2)
+    }
+
+    /// Whether a row's sum is one integer, which any segments give.
+    pub fn has_exact_sums(&self) -> bool {
+        self.resident().wgmma == WgmmaLoop::RowScale
     }
 
     /// The kernels that can read this matrix on a device.

@@ -145,6 +145,7 @@ impl Planner<'_> {
             _ => MainLoop::GroupScale,
         };
         let sm90 = Tiling::Sm90(WgmmaTile::covering(main_loop, self.most_tokens));
+        let gemv = |tokens| Tiling::Gemv(tokens, layout.segment_stages());
         let (kernel, tiling) = match tiled {
             true if s4 => (kernels::GEMM_SM80_S4, Tiling::Sm80),
             true if rounds => (kernels::GEMM_SM90_ROUNDING, sm90),
@@ -152,10 +153,10 @@ impl Planner<'_> {
             true if hopper => (kernels::GEMM_SM90, sm90),
             true if two_limbs => (kernels::GEMM_SM80_TWO_LIMBS, Tiling::Sm80),
             true => (kernels::GEMM_SM80, Tiling::Sm80),
-            false if s4 => (kernels::GEMV_S4, Tiling::Gemv(4)),
-            false if tier == Tier::Portable => (kernels::GEMV_DP4A, Tiling::Gemv(2)),
-            false if self.most_tokens <= 2 => (kernels::GEMV_2, Tiling::Gemv(2)),
-            false => (kernels::GEMV_4, Tiling::Gemv(4)),
+            false if s4 => (kernels::GEMV_S4, gemv(4)),
+            false if tier == Tier::Portable => (kernels::GEMV_DP4A, gemv(2)),
+            false if self.most_tokens <= 2 => (kernels::GEMV_2, gemv(2)),
+            false => (kernels::GEMV_4, gemv(4)),
         };
         let order = match (tiled, halves) {
             _ if rounds => Order::RoundedHalves,
@@ -261,7 +262,7 @@ mod tests {
 
     use super::*;
     use crate::backend::Weights;
-    use crate::backend::cuda::gemm::grid::{RowBlocks, segment_warps};
+    use crate::backend::cuda::gemm::grid::RowBlocks;
     use crate::backend::cuda::kernels::{Coding, Kernel};
     use crate::backend::scratch::ScratchSizes;
     use crate::formats::{Format, Spec};
@@ -329,15 +330,6 @@ mod tests {
     }
 
     #[test]
-    fn a_list_of_outliers_has_a_round_for_every_quad_lane_of_the_gemv() {
-        for cols in 1..5000 {
-            let layout = Layout::of(Spec::new(Q4, cols, 16).unwrap());
-            let loaded = 4 * segment_warps(&layout) * OUTLIER_ROUND;
-            assert!(OUTLIER_HEADER + loaded <= outlier_stride(&layout), "{cols} columns");
-        }
-    }
-
-    #[test]
     fn a_whole_uneven_group_is_one_launch_that_rounds_each_row_once() {
         let members: Vec<_> = (0..64).map(|index| (Q4, 1 + index % 31)).collect();
         let passes = passes(&pairs(&members, 6144, 2048), Tier::Wgmma);
@@ -370,6 +362,20 @@ mod tests {
         // Two even token blocks, and no narrow ones that would unpack the weights four times.
         assert_eq!(shape(Q4, 4096, 28672, 96), (192, 48));
         assert!(shape(Format::Q4_0, 4096, 28672, 64).1 >= 32);
+    }
+
+    #[test]
+    fn a_gemv_takes_the_segments_that_fill_one_wave_where_no_bit_depends_on_them() {
+        let capabilities = Capabilities::of_tier(Tier::Wgmma);
+        let stages = |format, cols, rows| {
+            let jobs = pairs(&[(format, 2)], cols, rows);
+            let gemm = &mut passes(&jobs[..1], Tier::Wgmma)[0].gemms[0];
+            gemm.fill_waves(&capabilities);
+            gemm.kernel.segment_stages(&gemm.layout)
+        };
+        let shapes = [(2048, 6144), (4096, 6144), (4096, 14336), (4096, 57344)];
+        assert_eq!(shapes.map(|(cols, rows)| stages(Q4, cols, rows)), [2, 4, 8, 4]);
+        assert_eq!(shapes.map(|(cols, rows)| stages(Format::Q4_0, cols, rows)), [4; 4]);
     }
 
     #[test]

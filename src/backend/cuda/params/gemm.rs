@@ -221,8 +221,7 @@ pub struct GemmParams {
     pub outlier_stride: u32,
     pub stages: u32,
     pub segment_stages: u32,
-    /// The log2 of the warps that share a row tile in the GEMV. In every kernel it also sets the
-    /// chains that outliers are summed in.
+    /// The log2 of the warps that share a row tile in the GEMV.
     pub segment_shift: u32,
     /// Blocks that share a tile.
     pub splits: u32,

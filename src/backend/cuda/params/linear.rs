@@ -57,8 +57,6 @@ pub struct FusedGemvParams {
     pub warp_lines: u32,
     pub segment_tiles: u32,
     pub segments: u32,
-    /// As in `GemmParams`.
-    pub segment_shift: u32,
     /// Rounded up.
     pub segments_inverse: u32,
     /// Shared memory holds the row's planes, then partial sums, and then any rings.

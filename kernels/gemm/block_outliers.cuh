@@ -1,0 +1,168 @@
+// The outliers' sums of a tiled GEMM's block, for each of its tokens and pairs of rows.
+//
+// A warp takes a token at a time, with its lanes across the rows. It has a lane for each of its
+// tokens, which first loads the start of that list. That leaves a token one trip to memory.
+//
+// A gather's time goes with the cache lines that it touches. Trained models have their outliers in
+// a few fixed columns, and tokens that agree in those share one gather.
+#pragma once
+
+#include "gemm/outliers.cuh"
+#include "gemm/scheduler.cuh"
+
+template <class Format, int RowTiles, int Tokens>
+class BlockOutliers {
+    static constexpr int kTilePairs = TILE_ROWS / 2;
+    static constexpr int kPairs = RowTiles * kTilePairs;
+    static constexpr int kRuns = kPairs / kLanes;
+    using Summer = OutlierSummer<Format, kRuns, 2>;
+    using Column = typename Summer::Column;
+
+  public:
+    using Room = float2[Tokens][kPairs];
+
+    // The splits of a tile share a room in scratch instead, after all their partial sums.
+    DEVICE BlockOutliers(const GemmParams& p, const Work& work, Room* room)
+        : p_(p),
+          work_(work),
+          room_(p.splits == 1 ? *room
+                              : as<Room>(p.partials + p.blocks * Tokens * kPairs * 2)[work.tile]) {}
+
+    // The tile's tokens are shared among `warps` of each split. Where those are too few to hide
+    // each other's trips to memory, `Pipelined` starts a token's while the one before is summed.
+    template <bool Pipelined = false>
+    DEVICE void gather(uint32_t warp, uint32_t warps) const {
+        const auto token = [&](uint32_t lane) {
+            return (lane * warps + warp) * p_.splits + work_.split;
+        };
+        const auto list = [&](uint32_t lane) {
+            return outlier_list(p_, work_.first_slot + token(lane));
+        };
+        const bool present = token(lane_id()) < work_.tokens;
+        const uint32_t count = present ? list(lane_id())->col : 0;
+        const OutlierRound own = present ? OutlierRound::load(list(lane_id()), 0) : OutlierRound{};
+        uint32_t lanes = __ballot_sync(kAllLanes, count > 0);
+        if (__builtin_expect(lanes == 0, true)) {
+            return;
+        }
+        uint32_t tiles[kRuns];
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+            const uint32_t tile = (run * kLanes + lane_id()) / kTilePairs;
+            tiles[run] = work_.first_row_tile(p_) + min(tile, work_.row_tiles(p_) - 1);
+        }
+        const Summer summer({p_.layout, work_.weights, p_.tables}, tiles, 2 * lane_id());
+        sum_first_rounds<Pipelined>(summer, own, lanes, [&](uint32_t lane, const Column& sums) {
+            store(token(lane), summer.add_round({}, sums));
+        });
+        lanes = __ballot_sync(kAllLanes, count > OUTLIER_ROUND);
+        for (; lanes != 0; lanes &= lanes - 1) {
+            const uint32_t lane = first_of(lanes);
+            const OutlierRound second = OutlierRound::load(list(lane), OUTLIER_ROUND);
+            store(token(lane),
+                  summer.add_rounds(load(token(lane)), list(lane),
+                                    __shfl_sync(kAllLanes, count, lane), second, OUTLIER_ROUND));
+        }
+    }
+
+    // For a lane's two rows of the block's `index`th row tile.
+    DEVICE float2 of(uint32_t token, uint32_t index) const {
+        return room_[token][index * kTilePairs + quad_id()];
+    }
+
+  private:
+    static DEVICE uint32_t first_of(uint32_t lanes) { return __ffs(lanes) - 1; }
+
+    // Without the values, which can wait.
+    static DEVICE OutlierRound cols_of_lane(OutlierRound own, uint32_t lane) {
+#pragma unroll
+        for (Outlier& outlier : own.of) {
+            outlier.col = __shfl_sync(kAllLanes, outlier.col, lane);
+        }
+        return own;
+    }
+
+    static DEVICE uint32_t lanes_that_differ(const OutlierRound& own, const OutlierRound& round) {
+        bool differs = false;
+#pragma unroll
+        for (int place = 0; place < OUTLIER_ROUND; ++place) {
+            differs |= own.of[place].col != round.of[place].col;
+        }
+        return __ballot_sync(kAllLanes, differs);
+    }
+
+    // Calls `use` with each of `lanes` and the sums of its `own` round. In the pipeline each has a
+    // gather to itself, until all that remain have the same columns.
+    template <bool Pipelined, class Use>
+    static DEVICE void sum_first_rounds(const Summer& summer, const OutlierRound& own,
+                                        uint32_t lanes, Use use) {
+        const auto sum_first_lane = [&](auto weights_of) {
+            const uint32_t lane = first_of(lanes);
+            Column sums;
+#pragma unroll
+            for (int place = 0; place < OUTLIER_ROUND; ++place) {
+                sums.add(weights_of(place), __shfl_sync(kAllLanes, own.of[place].value, lane));
+            }
+            use(lane, sums);
+            lanes &= lanes - 1;
+        };
+        OutlierRound round = cols_of_lane(own, first_of(lanes));
+        typename Summer::Fetched fetched[OUTLIER_ROUND];
+        if constexpr (Pipelined) {
+            summer.fetch(fetched, round);
+#pragma unroll 1
+            while (lanes & lanes_that_differ(own, round)) {
+                const OutlierRound next = cols_of_lane(own, first_of(lanes & (lanes - 1)));
+                sum_first_lane([&](int place) {
+                    const Column weights = summer.dequant(fetched[place], round.of[place].col);
+                    fetched[place] = summer.fetch(next.of[place].col);
+                    return weights;
+                });
+                round = next;
+            }
+        }
+#pragma unroll 1
+        for (;; round = cols_of_lane(own, first_of(lanes))) {
+            if constexpr (!Pipelined) {
+                summer.fetch(fetched, round);
+            }
+            Column weights[OUTLIER_ROUND];
+#pragma unroll
+            for (int place = 0; place < OUTLIER_ROUND; ++place) {
+                weights[place] = summer.dequant(fetched[place], round.of[place].col);
+            }
+            const uint32_t later = lanes & lanes_that_differ(own, round);
+            lanes ^= later;
+#pragma unroll 1
+            do {
+                sum_first_lane([&](int place) { return weights[place]; });
+            } while (lanes != 0);
+            lanes = later;
+            if (Pipelined || lanes == 0) {
+                return;
+            }
+        }
+    }
+
+    DEVICE Column load(uint32_t token) const {
+        Column sums;
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+            const float2 pair = room_[token][run * kLanes + lane_id()];
+            sums.of[2 * run] = pair.x;
+            sums.of[2 * run + 1] = pair.y;
+        }
+        return sums;
+    }
+
+    DEVICE void store(uint32_t token, const Column& sums) const {
+#pragma unroll
+        for (int run = 0; run < kRuns; ++run) {
+            room_[token][run * kLanes + lane_id()] = {sums.of[2 * run], sums.of[2 * run + 1]};
+        }
+    }
+
+    const GemmParams& p_;
+    const Work& work_;
+    Room& room_;
+};
