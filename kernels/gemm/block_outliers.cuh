@@ -1,12 +1,13 @@
 // The outliers' sums of a tiled GEMM's block, for each of its tokens and pairs of rows.
 //
-// A warp takes a token at a time, with its lanes across the rows. It has a lane for each of its
-// tokens, which first loads the start of that list. That leaves a token one trip to memory.
+// A warp has a lane for each of its tokens, and those load a round of their lists together. It then
+// takes a token at a time, with its lanes across the rows. That leaves each one trip to memory.
 //
 // A gather's time goes with the cache lines that it touches. Trained models have their outliers in
 // a few fixed columns, and tokens that agree in those share one gather.
 #pragma once
 
+#include "arch/opaque.cuh"
 #include "gemm/outliers.cuh"
 #include "gemm/scheduler.cuh"
 
@@ -32,15 +33,14 @@ class BlockOutliers {
     // each other's trips to memory, `Pipelined` starts a token's while the one before is summed.
     template <bool Pipelined = false>
     DEVICE void gather(uint32_t warp, uint32_t warps) const {
+        const uint32_t own_lane = late_lane_id();
         const auto token = [&](uint32_t lane) {
             return (lane * warps + warp) * p_.splits + work_.split;
         };
-        const auto list = [&](uint32_t lane) {
-            return outlier_list(p_, work_.first_slot + token(lane));
-        };
-        const bool present = token(lane_id()) < work_.tokens;
-        const uint32_t count = present ? list(lane_id())->col : 0;
-        const OutlierRound own = present ? OutlierRound::load(list(lane_id()), 0) : OutlierRound{};
+        const Outlier* list = outlier_list(p_, work_.first_slot + token(own_lane));
+        const bool present = token(own_lane) < work_.tokens;
+        const uint32_t count = present ? list->col : 0;
+        OutlierRound own = present ? OutlierRound::load(list, 0) : OutlierRound{};
         uint32_t lanes = __ballot_sync(kAllLanes, count > 0);
         if (__builtin_expect(lanes == 0, true)) {
             return;
@@ -48,20 +48,20 @@ class BlockOutliers {
         uint32_t tiles[kRuns];
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
-            const uint32_t tile = (run * kLanes + lane_id()) / kTilePairs;
+            const uint32_t tile = (run * kLanes + own_lane) / kTilePairs;
             tiles[run] = work_.first_row_tile(p_) + min(tile, work_.row_tiles(p_) - 1);
         }
-        const Summer summer({p_.layout, work_.weights, p_.tables}, tiles, 2 * lane_id());
-        sum_first_rounds<Pipelined>(summer, own, lanes, [&](uint32_t lane, const Column& sums) {
-            store(token(lane), summer.add_round({}, sums));
-        });
-        lanes = __ballot_sync(kAllLanes, count > OUTLIER_ROUND);
-        for (; lanes != 0; lanes &= lanes - 1) {
-            const uint32_t lane = first_of(lanes);
-            const OutlierRound second = OutlierRound::load(list(lane), OUTLIER_ROUND);
-            store(token(lane),
-                  summer.add_rounds(load(token(lane)), list(lane),
-                                    __shfl_sync(kAllLanes, count, lane), second, OUTLIER_ROUND));
+        const Summer summer({p_.layout, work_.weights, p_.tables}, tiles, 2 * own_lane);
+#pragma unroll 1
+        for (uint32_t first = 0; lanes != 0; lanes = __ballot_sync(kAllLanes, first < count)) {
+            sum_rounds<Pipelined>(summer, own, lanes, [&](uint32_t lane, const Column& sums) {
+                float2* pairs = room_[token(lane)] + own_lane;
+                store(pairs, summer.add_round(first > 0 ? load(pairs) : Column{}, sums));
+            });
+            first += OUTLIER_ROUND;
+            if (first < count) {
+                own = OutlierRound::load(list, first);
+            }
         }
     }
 
@@ -73,7 +73,7 @@ class BlockOutliers {
   private:
     static DEVICE uint32_t first_of(uint32_t lanes) { return __ffs(lanes) - 1; }
 
-    // Without the values, which can wait.
+    // With the columns of another lane. Its values come later, which saves registers.
     static DEVICE OutlierRound cols_of_lane(OutlierRound own, uint32_t lane) {
 #pragma unroll
         for (Outlier& outlier : own.of) {
@@ -94,8 +94,8 @@ class BlockOutliers {
     // Calls `use` with each of `lanes` and the sums of its `own` round. In the pipeline each has a
     // gather to itself, until all that remain have the same columns.
     template <bool Pipelined, class Use>
-    static DEVICE void sum_first_rounds(const Summer& summer, const OutlierRound& own,
-                                        uint32_t lanes, Use use) {
+    static DEVICE void sum_rounds(const Summer& summer, const OutlierRound& own, uint32_t lanes,
+                                  Use use) {
         const auto sum_first_lane = [&](auto weights_of) {
             const uint32_t lane = first_of(lanes);
             Column sums;
@@ -144,21 +144,21 @@ class BlockOutliers {
         }
     }
 
-    DEVICE Column load(uint32_t token) const {
+    static DEVICE Column load(const float2* pairs) {
         Column sums;
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
-            const float2 pair = room_[token][run * kLanes + lane_id()];
+            const float2 pair = pairs[run * kLanes];
             sums.of[2 * run] = pair.x;
             sums.of[2 * run + 1] = pair.y;
         }
         return sums;
     }
 
-    DEVICE void store(uint32_t token, const Column& sums) const {
+    static DEVICE void store(float2* pairs, const Column& sums) {
 #pragma unroll
         for (int run = 0; run < kRuns; ++run) {
-            room_[token][run * kLanes + lane_id()] = {sums.of[2 * run], sums.of[2 * run + 1]};
+            pairs[run * kLanes] = {sums.of[2 * run], sums.of[2 * run + 1]};
         }
     }
 

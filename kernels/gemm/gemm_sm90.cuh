@@ -15,6 +15,7 @@
 #pragma once
 
 #include "arch/named_barrier.cuh"
+#include "arch/opaque.cuh"
 #include "arch/sm90.cuh"
 #include "gemm/epilogue.cuh"
 #include "gemm/sm90_stage.cuh"
@@ -204,7 +205,8 @@ struct GemmSm90 {
             barriers.taken.init(p.block_row_tiles * kLanes);
         }
         __syncthreads();
-        const Ring ring{barriers, first_atom(wgmma_shared), Block::bytes(p)};
+        const Ring ring{*held_in_register(&barriers), held_in_register(first_atom(wgmma_shared)),
+                        Block::bytes(p)};
         const uint32_t warp = warp_id();
         if (warp < WGMMA_WARPS) {
             grow_registers<kConsumerRegisters>();

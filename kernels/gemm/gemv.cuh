@@ -13,12 +13,17 @@
 #include "gemm/gemv_epilogue.cuh"
 #include "gemm/gemv_segment.cuh"
 
+// The smallest tiles take more warps to keep as many bytes in flight. Turing has no room for them.
+template <class Format>
+constexpr bool kTakesMoreWarps = Format::kBits == 2 && !kGrouped<Format> && __CUDA_ARCH__ >= 800;
+
 // Blocks on an SM. Formats that are slow to unpack keep a second round of loads in registers, and
 // sm_60 needs more of them for its stand-in for dp4a.
 template <class Format>
-constexpr int kGemvBlocks = __CUDA_ARCH__ < 610     ? 1
-                            : Format::kSlowToUnpack ? GEMV_BLOCKS - 1
-                                                    : GEMV_BLOCKS;
+constexpr int kGemvBlocks = __CUDA_ARCH__ < 610       ? 1
+                            : Format::kSlowToUnpack   ? GEMV_BLOCKS - 1
+                            : kTakesMoreWarps<Format> ? GEMV_BLOCKS + 1
+                                                      : GEMV_BLOCKS;
 
 template <class Format, int Tokens, class Mma>
 DEVICE void gemv(const GemmParams& p) {

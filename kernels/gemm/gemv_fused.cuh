@@ -191,7 +191,7 @@ class FusedGemv {
                 const OutlierSummer<Format, 1, 1> summer(matrix, {at.row / TILE_ROWS}, at.row);
                 const Outlier* list = operands.outliers;
                 parked().outliers[first + lane_id()] =
-                    summer.add_rounds({}, list, list->col, OutlierRound::load(list, 0)).of[0];
+                    summer.sum_list(list, list->col, OutlierRound::load(list, 0));
             }
         }
 

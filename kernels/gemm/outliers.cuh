@@ -119,16 +119,17 @@ class OutlierSummer {
         return totals;
     }
 
-    // Adds a list of `count` from `round` on, which starts at outlier `first`.
-    DEVICE Column add_rounds(Column totals, const Outlier* list, uint32_t count, OutlierRound round,
-                             uint32_t first = 0) const {
+    // For a single row. `round` is the list's first.
+    DEVICE float sum_list(const Outlier* list, uint32_t count, OutlierRound round) const {
+        static_assert(kCount == 1);
+        Column total;
 #pragma unroll 1
-        for (;; round = OutlierRound::load(list, first)) {
-            totals = add_round(totals, sum_round(round));
-            first += OUTLIER_ROUND;
-            if (first >= count) {
-                return totals;
+        for (uint32_t next = OUTLIER_ROUND;; next += OUTLIER_ROUND) {
+            total = add_round(total, sum_round(round));
+            if (next >= count) {
+                return total.of[0];
             }
+            round = OutlierRound::load(list, next);
         }
     }
 

@@ -1,7 +1,7 @@
 // The arithmetic that every GEMM and GEMV kernel shares.
 //
 // Why a row has the same bits in every kernel, batch and tier:
-// - With one scale per row, the sum is an exact integer and is rounded once.
+// - With one scale per row, the sum is an exact integer whatever its segments, and is rounded once.
 // - With grouped scales, each 32 or 64 columns are summed exactly and then added in f32, in column
 //   order within a segment. Segments are added in order too, and depend only on the row's length.
 //   A tile's offsets follow its scales. Integer minimums times their run sums are summed exactly

@@ -46,7 +46,7 @@ pub const L2_PREFETCH_PIECE_BYTES: u32 = 2048;
 
 pub const GEMV_WARPS: u32 = 8;
 pub const GEMV_THREADS: u32 = GEMV_WARPS * WARP_THREADS;
-/// Blocks of the GEMV that an SM has registers for.
+/// Blocks of the GEMV that an SM has registers for, in most formats.
 pub const GEMV_BLOCKS: u32 = 4;
 /// The GEMV may read this many stages of a token group past the last activations.
 pub const READ_AHEAD_STAGES: u32 = 4;
