@@ -115,9 +115,13 @@ DEVICE uint32_t list_line(Outlier* list, uint32_t amax, float factor, uint32_t c
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-        if (magnitude_bits(place_of(vec4, i)) > amax) {
-            list[index++] = {col + i, place_of(vec4, i) * factor};
+        // One store, and no branch.
+        const uint2 outlier = {col + i, __float_as_uint(place_of(vec4, i) * factor)};
+        const bool leaves = magnitude_bits(place_of(vec4, i)) > amax;
+        if (leaves) {
+            as<uint2>(list)[index] = outlier;
         }
+        index += leaves;
     }
     return count;
 }

@@ -67,9 +67,16 @@ class OutlierSummer {
 
     DEVICE Fetched fetch(uint32_t col) const {
         Fetched fetched;
+        if constexpr (Tiles == 1 && Rows == 4 && !kGrouped<Format> && Format::kBits == 2) {
+            // Two pairs of rows lie side by side, and one load for both halves the work of L1.
+            const Vec4Position at = {matrix_, Format::kBits, row(0), col};
+            const uint4 words = __ldg(as<uint4>(at.address<uint2, uint32_t>(at.quad_lane(), 0, 2)));
+            fetched = {{{words.x}, {words.y}, {words.z}, {words.w}}};
+        } else {
 #pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-            fetched.of[i] = Format::fetch(matrix_, row(i), col);
+            for (int i = 0; i < kCount; ++i) {
+                fetched.of[i] = Format::fetch(matrix_, row(i), col);
+            }
         }
         return fetched;
     }

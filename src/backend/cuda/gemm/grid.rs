@@ -144,23 +144,22 @@ impl Gemm {
         match self.kernel.1 {
             Tiling::Sm90(covering) => self.shrink_tiles(covering, capabilities),
             Tiling::Gemv(tokens, stages) if self.layout.has_exact_sums() => {
-                self.resize_segments(tokens, stages, capabilities);
+                self.halve_segments(tokens, stages, capabilities);
             }
             _ => {}
         }
     }
 
-    /// Takes the shortest that make one wave, among `stages`, half of them and twice as many.
-    fn resize_segments(&mut self, tokens: u32, stages: u32, capabilities: &Capabilities) {
-        let fits = |kernel: &Choice| {
-            let row_blocks =
-                (self.layout.rows as usize).div_ceil(kernel.block_shape(&self.layout).0);
-            row_blocks * self.token_blocks <= capabilities.gemv_wave()
-        };
-        let shortest = self.layout.stages().div_ceil(GEMV_WARPS);
-        let lengths = [stages / 2, stages, 2 * stages].into_iter().filter(|&each| each >= shortest);
-        let mut kernels = lengths.map(|each| Choice(self.kernel.0, Tiling::Gemv(tokens, each)));
-        self.kernel = kernels.find(fits).unwrap_or(self.kernel);
+    /// More warps have more weights in flight, as long as they make one wave. Longer segments that
+    /// make one lose more than they gain when the host polls the output, which then all comes last.
+    fn halve_segments(&mut self, tokens: u32, stages: u32, capabilities: &Capabilities) {
+        let halved = Choice(self.kernel.0, Tiling::Gemv(tokens, stages / 2));
+        if halved.segment_warps(&self.layout) <= GEMV_WARPS {
+            let rows = RowBlocks::equal(self.layout.rows, halved.block_shape(&self.layout).0);
+            if rows.count * self.token_blocks <= capabilities.gemv_wave() {
+                self.kernel = halved;
+            }
+        }
     }
 
     fn shrink_tiles(&mut self, covering: WgmmaTile, capabilities: &Capabilities) {

@@ -365,7 +365,7 @@ mod tests {
     }
 
     #[test]
-    fn a_gemv_takes_the_segments_that_fill_one_wave_where_no_bit_depends_on_them() {
+    fn a_small_gemv_takes_shorter_segments_where_no_bit_depends_on_them() {
         let capabilities = Capabilities::of_tier(Tier::Wgmma);
         let stages = |format, cols, rows| {
             let jobs = pairs(&[(format, 2)], cols, rows);
@@ -373,9 +373,9 @@ mod tests {
             gemm.fill_waves(&capabilities);
             gemm.kernel.segment_stages(&gemm.layout)
         };
-        let shapes = [(2048, 6144), (4096, 6144), (4096, 14336), (4096, 57344)];
-        assert_eq!(shapes.map(|(cols, rows)| stages(Q4, cols, rows)), [2, 4, 8, 4]);
-        assert_eq!(shapes.map(|(cols, rows)| stages(Format::Q4_0, cols, rows)), [4; 4]);
+        let shapes = [(2048, 6144), (2048, 14336), (4096, 6144)];
+        assert_eq!(shapes.map(|(cols, rows)| stages(Q4, cols, rows)), [2, 4, 4]);
+        assert_eq!(shapes.map(|(cols, rows)| stages(Format::Q4_0, cols, rows)), [4; 3]);
     }
 
     #[test]
