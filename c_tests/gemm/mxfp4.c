@@ -139,7 +139,8 @@ SECTION(scale_byte_0_is_zero) {
     }
 }
 
-/* The block holds weights of both signs and zeros, so infinity times each would make NaN. */
+/* The block holds weights of both signs and zeros, so infinity times each would make NaN. Every
+ * third token has an outlier in the next block, whose round must not meet this one. */
 static void check_infinite_block(const Entry *entry, int S, int row, int block) {
     enum { SIX_AND_ZERO = 0x07, MINUS_HALF_AND_ONE = 0x29, INFINITE_SCALE = 255 };
     describe_case("scale 255 in block %d of row %d", block, row);
@@ -151,6 +152,9 @@ static void check_infinite_block(const Entry *entry, int S, int row, int block) 
         for (int s = 0; s < S; s++) {
             x[s * COLUMNS + i] = s % 2 ? -0.7f : 0.7f;
         }
+    }
+    for (int s = 0; s < S; s += 3) {
+        x[s * COLUMNS + (block + 1) % BLOCKS_PER_ROW * MXFP4_BLOCK] = 1e4f;
     }
     ((unsigned char *)matrix.scales)[row * BLOCKS_PER_ROW + block] = INFINITE_SCALE;
     SCOPED(free_layer) Layer layer = gemm_of(matrix);
@@ -167,6 +171,7 @@ static void check_infinite_block(const Entry *entry, int S, int row, int block) 
 SECTION(scale_byte_255_is_infinite_on_the_sum) {
     for (int r = 0; r < COUNT_OF(ROW_COUNTS); r++) {
         check_infinite_block(&ENTRIES[MATMUL], ROW_COUNTS[r], 19, 3);
+        check_infinite_block(&ENTRIES[MATMUL], ROW_COUNTS[r], 2, 0);
         check_infinite_block(&FROM_HOST, ROW_COUNTS[r], OUTPUTS - 1, BLOCKS_PER_ROW - 1);
     }
 }

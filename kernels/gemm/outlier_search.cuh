@@ -44,7 +44,7 @@ DEVICE uint32_t count_values_from(uint32_t lowest, Row& row) {
     row.each_vec4([&](int, uint32_t, float4 vec4, uint32_t) {
         add_scaled(counts, each_of(vec4, reaches), 1.0f);
     });
-    return static_cast<uint32_t>((counts.x + counts.y) + (counts.z + counts.w));
+    return __float2int_rn((counts.x + counts.y) + (counts.z + counts.w));
 }
 
 template <class Row>

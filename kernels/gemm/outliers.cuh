@@ -45,10 +45,12 @@ class OutlierSummer {
             }
         }
 
+        // The zeros that fill a round must not meet an infinite weight, which a code never is.
         DEVICE void add(const Column& weights, float value) {
+            const bool counts = !kGrouped<Format> || value != 0.0f;
 #pragma unroll
             for (int i = 0; i < kCount; ++i) {
-                of[i] = fmaf(weights.of[i], value, of[i]);
+                of[i] = counts ? fmaf(weights.of[i], value, of[i]) : of[i];
             }
         }
     };

@@ -15,7 +15,7 @@ const PARTIAL_UNIT_BYTES: usize = (TILE_ROWS * GROUP_TOKENS) as usize * size_of:
 pub(crate) const MAX_ARRIVALS: usize = ScratchSizes::FULL.partials() / (2 * PARTIAL_UNIT_BYTES);
 
 impl Capabilities {
-    /// The blocks of the GEMV that run at once.
+    /// The blocks of the GEMV that run at once, in most formats.
     pub(super) fn gemv_wave(&self) -> usize {
         GEMV_BLOCKS as usize * self.multiprocessors
     }
