@@ -342,7 +342,7 @@ struct GemmSm80 {
         // The outliers' sums take the place of the ring.
         const Outliers outliers(p, work, as<typename Outliers::Room>(shared));
         __syncthreads();
-        outliers.gather(warp, kThreads / kLanes);
+        outliers.gather(warp_id(), kThreads / kLanes);
         __syncthreads();
 #pragma unroll
         for (int i = 0; i < kWarpTiles; ++i) {

@@ -59,7 +59,8 @@ struct F16Mma {
         uint32_t step[Format::kSteps][kStepSlices][4];
     };
 
-    static constexpr int kOpenGroups = 8;
+    // Codes of 16 bits leave fewer registers.
+    static constexpr int kOpenGroups = Format::kBits == 16 ? 6 : 8;
 
     static __host__ __device__ constexpr int width(int groups) {
         return groups > 4 ? groups / 2 : groups;
