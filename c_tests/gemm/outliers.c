@@ -5,6 +5,7 @@ enum { OUTPUTS = 72, ROWS = 5, MAX_OUTLIERS = 32, MAX_COLUMNS = 20000 };
 
 static const double LARGE_SHARE_TOLERANCE = 3e-5;
 static const int ROW_COUNTS[] = {1, 3, 16, 70};
+static const FormatId ROW_SCALED[] = {Q8, Q4, Q2};
 
 /* The columns that may be large. E8 and some GGUF types have no zero weight, so in formats of
  * blocks they fill whole blocks. */
@@ -201,12 +202,30 @@ SECTION(short_lists_in_their_own_columns) {
 SECTION(outliers_at_the_ends_of_the_range) {
     enum { I = 4096 };
     static const int COUNTS[ROWS] = {1, 4, 7, 9, 32};
-    static const FormatId ROW_SCALED[] = {Q8, Q4, Q2};
     for (int f = 0; f < COUNT_OF(ROW_SCALED); f++) {
         check_layer(random_layer(GEMM, ROW_SCALED[f], I, OUTPUTS),
                     rows_with_own_outliers(I, COUNTS, 1, 3e38), GEMM_TOLERANCE, f);
         check_layer(random_layer(GEMM, ROW_SCALED[f], I, OUTPUTS),
                     rows_with_own_outliers(I, COUNTS, 0x1p-124, 200), GEMM_TOLERANCE, f);
+    }
+}
+
+/* Inputs that are as small as the scales are large, and the reverse. */
+SECTION(row_scales_at_the_ends_of_the_range) {
+    enum { I = 1100 };
+    static const int COUNTS[ROWS] = {0, 1, 4, 9, 32};
+    static const double SCALES[] = {0x1p127, 0x1p120, 0x1p-124};
+    for (int f = 0; f < COUNT_OF(ROW_SCALED); f++) {
+        for (int s = 0; s < COUNT_OF(SCALES); s++) {
+            describe_case("scales of %g", SCALES[s]);
+            Matrix matrix = random_matrix(ROW_SCALED[f], I, OUTPUTS, 0);
+            for (int row = 0; row < OUTPUTS; row++) {
+                ((float *)matrix.scales)[row] = SCALES[s] * (row % 2 ? 1.3 : -0.7);
+            }
+            double unit = SCALES[s] > 1 ? 0x1p-100 : 0x1p100;
+            check_layer(gemm_of(matrix), rows_with_own_outliers(I, COUNTS, unit, 1e4),
+                        GEMM_TOLERANCE, f + s);
+        }
     }
 }
 

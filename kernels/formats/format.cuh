@@ -106,6 +106,8 @@ struct TiledFormat : Listed<C> {
     static constexpr bool kSlowToUnpack = false;
     // Whether scale bytes of zero make a scale of zero.
     static constexpr bool kHasZeroScale = true;
+    // Whether it has a `fetch_four_rows`.
+    static constexpr bool kFetchesFourRows = false;
 
     // A word of a lane, with fields where layout.cuh puts them.
     template <class Format>

@@ -71,6 +71,7 @@ struct IntegerFormat : TiledFormat<C>, IntegerWeights<IntegerFormat<C, ScaledSte
     static constexpr uint32_t kScaledSteps = ScaledSteps;
     static constexpr int kOperandFactor = 1 << (8 - kBits);
     static constexpr int kRowScales = TiledFormat<C>::kScaleBytes / sizeof(float);
+    static constexpr bool kFetchesFourRows = kBits == 2;
 
     // The narrow integers arrive in offset binary.
     static DEVICE uint32_t source_code(const SourceRow& row, uint32_t col) {
@@ -95,6 +96,19 @@ struct IntegerFormat : TiledFormat<C>, IntegerWeights<IntegerFormat<C, ScaledSte
         const uint32_t position = (col * 8 & 24) | (col / 8 & (8 - kBits));
         const int code = static_cast<int>(word * (1u << (32 - kBits) >> position)) >> (32 - kBits);
         return __int_as_float(__float_as_int(kBias) + code) - kBias;
+    }
+
+    // The codes of four aligned rows. Their two pairs lie side by side, and one load for both
+    // halves the work of L1.
+    template <class Raw>
+    static DEVICE void fetch_four_rows(Raw* rows, const Matrix& matrix, uint32_t row,
+                                       uint32_t col) {
+        const Vec4Position at = {matrix, kBits, row, col};
+        const uint4 words = __ldg(as<uint4>(at.address<uint2, uint32_t>(at.quad_lane(), 0, kBits)));
+        rows[0].word = words.x;
+        rows[1].word = words.y;
+        rows[2].word = words.z;
+        rows[3].word = words.w;
     }
 
     static DEVICE uint32_t bits(const Layout&) { return kBits; }

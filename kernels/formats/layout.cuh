@@ -91,7 +91,7 @@ struct Matrix {
 // A lane's place among those of a tile. The eight that hold the same columns are neighbours, so
 // that a column lies in one cache line. The swizzle keeps reads of shared memory free of bank
 // conflicts.
-DEVICE uint32_t lane_place(uint32_t quad, uint32_t quad_lane) {
+__host__ __device__ constexpr uint32_t lane_place(uint32_t quad, uint32_t quad_lane) {
     return quad_lane * 8 + (quad ^ 2 * quad_lane);
 }
 
@@ -118,6 +118,7 @@ struct Vec4Position {
     // the quad's bits flipped. That comes last, so that rows share the rest.
     template <class T = uint32_t, class Index = uint64_t>
     DEVICE const T* address(uint32_t quad_lane, uint32_t index, uint32_t lane_words) const {
+        static_assert(lane_place(5, 3) == (3 * lane_place(0, 1) ^ 5));
         constexpr uint32_t kWords = sizeof(T) / sizeof(uint32_t);
         const uint32_t lane_size = lane_words / kWords;
         const uint32_t within = (index & -lane_words) * (kLanes / kWords) +

@@ -52,11 +52,12 @@ class BlockOutliers {
             tiles[run] = work_.first_row_tile(p_) + min(tile, work_.row_tiles(p_) - 1);
         }
         const Summer summer({p_.layout, work_.weights, p_.tables}, tiles, 2 * own_lane);
+        const Column scales = summer.fetch_row_scales();
 #pragma unroll 1
         for (uint32_t first = 0; lanes != 0; lanes = __ballot_sync(kAllLanes, first < count)) {
             sum_rounds<Pipelined>(summer, own, lanes, [&](uint32_t lane, const Column& sums) {
                 float2* pairs = room_[token(lane)] + own_lane;
-                store(pairs, summer.add_round(first > 0 ? load(pairs) : Column{}, sums));
+                store(pairs, Summer::add_round(first > 0 ? load(pairs) : Column{}, sums, scales));
             });
             first += OUTLIER_ROUND;
             if (first < count) {

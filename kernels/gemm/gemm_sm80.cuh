@@ -342,6 +342,7 @@ struct GemmSm80 {
         // The outliers' sums take the place of the ring.
         const Outliers outliers(p, work, as<typename Outliers::Room>(shared));
         __syncthreads();
+        // Asking for the warp again spares it a register across the main loop.
         outliers.gather(warp_id(), kThreads / kLanes);
         __syncthreads();
 #pragma unroll

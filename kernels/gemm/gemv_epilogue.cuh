@@ -98,7 +98,7 @@ class GemvEpilogue {
                 const OutlierSummer<Format, 1, 1> summer({p.layout, work.weights, p.tables},
                                                          {at.row_tile}, lane_row());
                 const Outlier* list = outlier_list(p, work.first_slot + token(pair));
-                const float sum = summer.sum_list(list, start.count, start.round);
+                const float sum = summer.sum_list(list, start.count, start.round, row_scale(at));
                 values[pair] = __fadd_rn(values[pair], sum);
             }
             *work.output(p, token(pair), row) = values[pair];

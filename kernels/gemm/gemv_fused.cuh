@@ -190,8 +190,8 @@ class FusedGemv {
                 const Matrix matrix = share.matrix(at.side, operands.weights[at.side]);
                 const OutlierSummer<Format, 1, 1> summer(matrix, {at.row / TILE_ROWS}, at.row);
                 const Outlier* list = operands.outliers;
-                parked().outliers[first + lane_id()] =
-                    summer.sum_list(list, list->col, OutlierRound::load(list, 0));
+                parked().outliers[first + lane_id()] = summer.sum_list(
+                    list, list->col, OutlierRound::load(list, 0), summer.fetch_row_scales().of[0]);
             }
         }
 

@@ -59,21 +59,24 @@ class OutlierSummer {
     DEVICE OutlierSummer(const Matrix& matrix, const uint32_t (&tiles)[Tiles], uint32_t first_row)
         : matrix_(matrix), first_row_(first_row % TILE_ROWS / Rows * Rows) {
         memcpy(tiles_, tiles, sizeof tiles_);
+    }
+
+    // Only a format with a scale for each row has any.
+    DEVICE Column fetch_row_scales() const {
+        Column scales;
         if constexpr (!kGrouped<Format>) {
 #pragma unroll
             for (int i = 0; i < kCount; ++i) {
-                row_scales_[i] = Format::fetch_scale(matrix, row(i), 0);
+                scales.of[i] = Format::fetch_scale(matrix_, row(i), 0);
             }
         }
+        return scales;
     }
 
     DEVICE Fetched fetch(uint32_t col) const {
         Fetched fetched;
-        if constexpr (Tiles == 1 && Rows == 4 && !kGrouped<Format> && Format::kBits == 2) {
-            // Two pairs of rows lie side by side, and one load for both halves the work of L1.
-            const Vec4Position at = {matrix_, Format::kBits, row(0), col};
-            const uint4 words = __ldg(as<uint4>(at.address<uint2, uint32_t>(at.quad_lane(), 0, 2)));
-            fetched = {{{words.x}, {words.y}, {words.z}, {words.w}}};
+        if constexpr (Tiles == 1 && Rows == 4 && Format::kFetchesFourRows) {
+            Format::fetch_four_rows(fetched.of, matrix_, row(0), col);
         } else {
 #pragma unroll
             for (int i = 0; i < kCount; ++i) {
@@ -114,29 +117,36 @@ class OutlierSummer {
         return sums;
     }
 
-    // Only a format with a scale for each row reads `row_scale`.
+    // Only a format with a scale for each row reads `row_scale`. The smaller factor gives the
+    // headroom back, since it overflows only if the product does.
     static DEVICE float add_round(float total, float sum, float row_scale) {
-        return kGrouped<Format> ? __fadd_rn(total, sum)
-                                : fmaf(sum, row_scale * (1 << kHeadroomBits), total);
+        if constexpr (kGrouped<Format>) {
+            return __fadd_rn(total, sum);
+        }
+        const bool sum_is_smaller = fabsf(sum) < fabsf(row_scale);
+        const float smaller = sum_is_smaller ? sum : row_scale;
+        const float larger = sum_is_smaller ? row_scale : sum;
+        return fmaf(smaller * (1 << kHeadroomBits), larger, total);
     }
 
-    DEVICE Column add_round(Column totals, const Column& sums) const {
+    static DEVICE Column add_round(Column totals, const Column& sums, const Column& row_scales) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-            totals.of[i] = add_round(totals.of[i], sums.of[i], row_scales_[i]);
+            totals.of[i] = add_round(totals.of[i], sums.of[i], row_scales.of[i]);
         }
         return totals;
     }
 
     // For a single row. `round` is the list's first.
-    DEVICE float sum_list(const Outlier* list, uint32_t count, OutlierRound round) const {
+    DEVICE float sum_list(const Outlier* list, uint32_t count, OutlierRound round,
+                          float row_scale) const {
         static_assert(kCount == 1);
-        Column total;
+        float total = -0.0f;
 #pragma unroll 1
         for (uint32_t next = OUTLIER_ROUND;; next += OUTLIER_ROUND) {
-            total = add_round(total, sum_round(round));
+            total = add_round(total, sum_round(round).of[0], row_scale);
             if (next >= count) {
-                return total.of[0];
+                return total;
             }
             round = OutlierRound::load(list, next);
         }
@@ -151,5 +161,4 @@ class OutlierSummer {
     const Matrix matrix_;
     const uint32_t first_row_;
     uint32_t tiles_[Tiles];
-    float row_scales_[kCount] = {};
 };

@@ -78,8 +78,15 @@ DEVICE float add_run_sums(float sum, const RunSums<Cols>& sums, const Offsets& o
     return sum;
 }
 
-// The amax comes last, since it alone may lie near either end of the f32 range.
+// The amax comes late, since it may lie near either end of the f32 range. A row's scale that does
+// so too leaves a power of two for the very end.
 template <int OperandFactor>
 DEVICE float result(float unit, float in_top_limbs, float row_scale, float amax) {
-    return __fmul_rn(in_top_limbs * (unit / OperandFactor) * row_scale, fabsf(amax));
+    constexpr float kExtreme = 0x1p90f;
+    constexpr float kShift = 0x1p40f;
+    const bool huge = fabsf(row_scale) > kExtreme;
+    const bool tiny = fabsf(row_scale) < 1 / kExtreme;
+    const float moderate = row_scale * (huge ? 1 / kShift : tiny ? kShift : 1.0f);
+    const float product = in_top_limbs * (unit / OperandFactor) * moderate * fabsf(amax);
+    return __fmul_rn(product, huge ? kShift : tiny ? 1 / kShift : 1.0f);
 }
