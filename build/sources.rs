@@ -49,7 +49,8 @@ pub fn declare(out: &Path) -> io::Result<Vec<Module>> {
     let (mut modules, mut entries, mut rust) = (Vec::new(), Vec::new(), String::new());
     let mut declare_kernels = |text: &str, kind: &str, first: usize| {
         let mut list = Vec::new();
-        for [name, params, threads, shared] in macro_uses(text, "KERNEL(") {
+        let uses = ["KERNEL(", "CLUSTER_KERNEL("].map(|opening| macro_uses(text, opening));
+        for [name, params, threads, shared] in uses.concat() {
             let (constant, index) = (name.to_uppercase(), first + list.len());
             rust += &format!(
                 "pub const {constant}: {kind}<{params}> = {kind}::new({index}, {threads}, {shared});\n"

@@ -164,6 +164,7 @@ bool card_launch(uint32_t number, const LaunchShape *shape, const void *params, 
     const size_t static_bytes = kernel.dynamic_shared_start - SHARED_START;
     const size_t allowed = entry.allowed_shared_bytes.value_or(DEFAULT_SHARED_BYTES - static_bytes);
     if (shape->block[0] > kernel.max_threads || shape->shared_bytes > allowed ||
+        shape->grid[0] % kernel.cluster_blocks != 0 ||
         static_bytes + allowed > model().max_shared_bytes) {
         return false;
     }

@@ -47,6 +47,17 @@ static Action decode_barrier(Decoder &d) {
     };
 }
 
+static Action decode_cluster_barrier(Decoder &d) {
+    d.make_collective();
+    return [waits = d.has("wait")](Warp &warp, Mask) {
+        if (warp.arrived_in_cluster != waits) {
+            throw Fault("a warp must arrive at the cluster's barrier once, and before it waits");
+        }
+        warp.arrived_in_cluster = true;
+        warp.awaits_cluster = warp.yields = waits;
+    };
+}
+
 static Action decode_shuffle(Decoder &d) {
     return [mode = d.parts[2][0], targets = d.elements(0), source = d.operand(1),
             distance = d.operand(2), bounds = d.operand(3),
@@ -92,6 +103,9 @@ Action decode_collective(Decoder &d) {
     using u32 = uint32_t;
     if (d.is("bar")) {
         return decode_barrier(d);
+    }
+    if (d.is("barrier") && d.has("cluster")) {
+        return decode_cluster_barrier(d);
     }
     if (!d.is("shfl") && !d.is("vote") && !d.is("redux") && !d.is("elect")) {
         return {};

@@ -29,6 +29,9 @@ Kernel Decoder::decode(const Ptx &ptx, const std::string &name, Variables &varia
     kernel.name = name;
     kernel.param_bytes = atol(&entry.head[entry.head.find('[') + 1]);
     kernel.max_threads = atol(&entry.head[entry.head.find(' ', entry.head.find(".maxntid"))]);
+    if (const size_t at = entry.head.find(".reqnctapercluster"); at != std::string_view::npos) {
+        kernel.cluster_blocks = atol(&entry.head[entry.head.find(' ', at)]);
+    }
     kernel.local_bytes = CALL_SLOTS * CALL_SLOT_BYTES;
     kernel.dynamic_shared_start = SHARED_START;
     decoder.symbols_[name + "_param_0"] = {Space::PARAM, 0};

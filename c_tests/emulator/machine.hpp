@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -21,6 +22,9 @@ void poison(void *start, size_t bytes);
 
 // Shared memory starts here, as on a GPU, so that a null pointer is outside it.
 constexpr uint32_t SHARED_START = 1024;
+
+// An address in the shared memory of a cluster has 1 more than its block's rank in the top byte.
+constexpr int RANK_SHIFT = 24;
 
 // A generic address has its space in the top byte.
 enum class Space : uint64_t { GLOBAL, SHARED, LOCAL, PARAM, GENERIC };
@@ -71,6 +75,8 @@ struct Range {
 };
 
 struct Block {
+    // All blocks of its cluster, by rank.
+    std::span<Block> cluster;
     std::vector<uint8_t> params;
     std::vector<uint8_t> shared;
     size_t local_bytes = 0;
@@ -103,6 +109,9 @@ struct Warp {
     std::vector<Path> paths;
     Mask live = 0;
     bool at_barrier = false;
+    // At the cluster's barrier, which kernels use once.
+    bool arrived_in_cluster = false;
+    bool awaits_cluster = false;
     // Set by an action that lets the other warps run first.
     bool yields = false;
     // For each lane its committed groups of `cp.async`, and last the open one.
@@ -162,6 +171,7 @@ struct Kernel {
     size_t param_bytes = 0;
     size_t dynamic_shared_start = 0;
     uint32_t max_threads = 0;
+    uint32_t cluster_blocks = 1;
 };
 
 struct Grid {
@@ -170,6 +180,6 @@ struct Grid {
     uint32_t shared_bytes;
 };
 
-// Runs the blocks in order, each to its end. Throws a `Fault` that names the place.
+// Runs the clusters in order, each to its end. Throws a `Fault` that names the place.
 void run(const Kernel &kernel, Grid grid, const std::vector<uint8_t> &params,
          std::function<Range(uint64_t)> find_global);

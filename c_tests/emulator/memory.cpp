@@ -121,9 +121,23 @@ static Action decode_atomic(Decoder &d) {
     };
 }
 
-static Mbarrier &mbarrier_at(const Warp &warp, const Address &address, int lane) {
-    const auto found = warp.block->mbarriers.find(address.of(warp, lane));
-    if (found == warp.block->mbarriers.end()) {
+static Block &block_of_rank(const Warp &warp, uint32_t rank) {
+    const std::span<Block> cluster = warp.block->cluster;
+    if (rank >= cluster.size() || cluster[rank].live_warps == 0) {
+        throw Fault("the cluster has no such block, or it has exited");
+    }
+    return cluster[rank];
+}
+
+static uint32_t in_rank(uint32_t address, uint32_t rank) {
+    return address | (rank + 1) << RANK_SHIFT;
+}
+
+static Mbarrier &mbarrier_at(const Warp &warp, uint32_t address) {
+    const uint32_t mapped = address >> RANK_SHIFT;
+    Block &block = mapped != 0 ? block_of_rank(warp, mapped - 1) : *warp.block;
+    const auto found = block.mbarriers.find(address - (mapped << RANK_SHIFT));
+    if (found == block.mbarriers.end()) {
         throw Fault("the mbarrier is not initialised");
     }
     return found->second;
@@ -162,7 +176,7 @@ static Action decode_mbarrier(Decoder &d) {
     if (d.has("arrive") && d.has("expect_tx") == (d.operands.size() > 2)) {
         return [=](Warp &warp, Mask lanes) {
             for_lanes(lanes, [&](int lane) {
-                Mbarrier &barrier = mbarrier_at(warp, address, lane);
+                Mbarrier &barrier = mbarrier_at(warp, address.of(warp, lane));
                 barrier.missing_bytes += warp.get(argument, lane);
                 if (--barrier.missing_arrivals < 0) {
                     throw Fault("the mbarrier gets too many arrivals");
@@ -177,7 +191,7 @@ static Action decode_mbarrier(Decoder &d) {
     }
     return [=, done = d.operand(0)](Warp &warp, Mask lanes) {
         for_lanes(lanes, [&](int lane) {
-            Mbarrier &barrier = mbarrier_at(warp, address, lane);
+            Mbarrier &barrier = mbarrier_at(warp, address.of(warp, lane));
             auto has_ended = [&] { return (barrier.phase ^ warp.get(argument, lane)) & 1; };
             if (!has_ended()) {
                 wait_on(barrier, warp);
@@ -188,6 +202,11 @@ static Action decode_mbarrier(Decoder &d) {
     };
 }
 
+static void issue(const Copy &copy, std::vector<Copy> &pending) {
+    poison(copy.target, copy.bytes);
+    pending.push_back(copy);
+}
+
 static Action decode_copy(Decoder &d) {
     constexpr size_t BULK_UNIT = 16;
     const bool is_bulk = d.has("bulk");
@@ -196,6 +215,8 @@ static Action decode_copy(Decoder &d) {
     const Operand size = d.operand(2);
     const Operand source_size = is_bulk || d.operands.size() < 4 ? size : d.operand(3);
     const Address barrier = is_bulk ? d.address(3, Space::SHARED) : target;
+    const bool multicasts = d.has("multicast::cluster");
+    const Operand ranks = multicasts ? d.operand(4) : size;
     return [=](Warp &warp, Mask lanes) {
         for_lanes(lanes, [&](int lane) {
             const uint32_t bytes = warp.get(size, lane);
@@ -206,9 +227,15 @@ static Action decode_copy(Decoder &d) {
             }
             const Copy copy{target.access(warp, lane, bytes, unit),
                             read ? source.access(warp, lane, read, unit) : nullptr, bytes, read};
-            poison(copy.target, bytes);
-            (is_bulk ? mbarrier_at(warp, barrier, lane).copies : warp.copy_groups[lane].back())
-                .push_back(copy);
+            if (!multicasts) {
+                return issue(copy, is_bulk ? mbarrier_at(warp, barrier.of(warp, lane)).copies
+                                           : warp.copy_groups[lane].back());
+            }
+            for_lanes(warp.get(ranks, lane), [&](int rank) {
+                Copy remote = copy;
+                remote.target = &block_of_rank(warp, rank).shared[target.of(warp, lane)];
+                issue(remote, mbarrier_at(warp, in_rank(barrier.of(warp, lane), rank)).copies);
+            });
         });
     };
 }
@@ -236,6 +263,9 @@ Action decode_memory(Decoder &d) {
         return [](Warp &warp, Mask lanes) {
             for_lanes(lanes, [&](int lane) { warp.copy_groups[lane].emplace_back(); });
         };
+    }
+    if (d.is("mapa")) {
+        return lanewise<uint32_t, uint32_t, uint32_t>(d, in_rank);
     }
     return d.is("ld") || d.is("st") ? decode_transfer(d)
            : d.is("atom")           ? decode_atomic(d)

@@ -1,9 +1,10 @@
-// Runs a launch, one block at a time.
+// Runs a launch, one cluster at a time. In most kernels that is one block.
 //
 // A warp runs for as long as it can, and the order of the warps turns round from block to block.
 // So a missing barrier is likely to show. Diverged lanes go on from the lowest instruction.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "machine.hpp"
 
@@ -115,6 +116,7 @@ static void start_warp(const Kernel &kernel, Grid grid, uint32_t block, uint32_t
     const uint32_t first = index * LANES;
     warp.live = ALL_LANES >> (LANES - std::min<uint32_t>(LANES, grid.threads - first));
     warp.paths = {{0, warp.live, false}};
+    warp.arrived_in_cluster = warp.awaits_cluster = false;
     for (auto &groups : warp.copy_groups) {
         groups.resize(1);
         groups[0].clear();
@@ -131,27 +133,35 @@ static void start_warp(const Kernel &kernel, Grid grid, uint32_t block, uint32_t
     }
 }
 
-static void run_block(const Kernel &kernel, Block &block, std::vector<Warp> &warps,
-                      bool backwards) {
-    poison(block.shared.data(), block.shared.size());
-    block.mbarriers.clear();
-    block.live_warps = warps.size();
-    for (int idle_rounds = 0; block.live_warps > 0;) {
-        block.made_progress = false;
+static void run_cluster(const Kernel &kernel, std::vector<Block> &blocks, std::vector<Warp> &warps,
+                        bool backwards) {
+    for (Block &block : blocks) {
+        poison(block.shared.data(), block.shared.size());
+        block.mbarriers.clear();
+        block.live_warps = warps.size() / blocks.size();
+    }
+    auto has_arrived = [](const Warp &warp) { return warp.arrived_in_cluster || warp.live == 0; };
+    for (int idle_rounds = 0; std::ranges::any_of(blocks, &Block::live_warps);) {
         for (size_t turn = 0; turn < warps.size(); turn++) {
-            const size_t index = backwards ? warps.size() - 1 - turn : turn;
-            if (warps[index].live != 0 && !warps[index].at_barrier) {
-                run_warp(kernel, warps[index]);
+            Warp &warp = warps[backwards ? warps.size() - 1 - turn : turn];
+            warp.awaits_cluster = warp.awaits_cluster && !std::ranges::all_of(warps, has_arrived);
+            if (warp.live != 0 && !warp.at_barrier && !warp.awaits_cluster) {
+                run_warp(kernel, warp);
             }
         }
-        idle_rounds = block.made_progress ? 0 : idle_rounds + 1;
+        idle_rounds++;
+        for (Block &block : blocks) {
+            idle_rounds = std::exchange(block.made_progress, false) ? 0 : idle_rounds;
+        }
         if (idle_rounds > MAX_IDLE_ROUNDS) {
             throw Fault("its warps wait for ever");
         }
     }
-    if (std::ranges::any_of(block.mbarriers,
-                            [](auto &each) { return !each.second.copies.empty(); })) {
-        throw Fault("it ends before its bulk copies");
+    for (const Block &block : blocks) {
+        if (std::ranges::any_of(block.mbarriers,
+                                [](auto &each) { return !each.second.copies.empty(); })) {
+            throw Fault("it ends before its bulk copies");
+        }
     }
 }
 
@@ -159,30 +169,35 @@ void run(const Kernel &kernel, Grid grid, const std::vector<uint8_t> &params,
          std::function<Range(uint64_t)> find_global) {
     // Kept from launch to launch, because fresh pages cost more than most kernels.
     static std::vector<uint8_t> storage;
-    static uint64_t blocks_run;
+    static uint64_t clusters_run;
 
-    Block block;
-    block.params = params;
-    block.shared.resize(kernel.dynamic_shared_start + grid.shared_bytes);
-    block.local_bytes = (kernel.local_bytes + 15) / 16 * 16;
-    block.find_global = find_global;
-    block.known_globals = kernel.globals;
+    const size_t local_bytes = (kernel.local_bytes + 15) / 16 * 16;
+    std::vector<Block> blocks(kernel.cluster_blocks);
+    for (Block &block : blocks) {
+        block.cluster = blocks;
+        block.params = params;
+        block.shared.resize(kernel.dynamic_shared_start + grid.shared_bytes);
+        block.local_bytes = local_bytes;
+        block.find_global = find_global;
+        block.known_globals = kernel.globals;
+    }
 
-    std::vector<Warp> warps((grid.threads + LANES - 1) / LANES);
-    const size_t warp_bytes = kernel.register_bytes + LANES * block.local_bytes;
+    const size_t block_warps = (grid.threads + LANES - 1) / LANES;
+    std::vector<Warp> warps(blocks.size() * block_warps);
+    const size_t warp_bytes = kernel.register_bytes + LANES * local_bytes;
     storage.resize(std::max(storage.size(), warps.size() * warp_bytes));
     for (size_t w = 0; w < warps.size(); w++) {
-        warps[w].block = &block;
-        warps[w].index = w;
+        warps[w].block = &blocks[w / block_warps];
+        warps[w].index = w % block_warps;
         warps[w].banks = {&storage[w * warp_bytes], (uint8_t *)kernel.constants.data()};
         warps[w].local = &storage[w * warp_bytes + kernel.register_bytes];
     }
-    for (uint32_t b = 0; b < grid.blocks; b++) {
+    for (uint32_t b = 0; b < grid.blocks; b += blocks.size()) {
         try {
             for (size_t w = 0; w < warps.size(); w++) {
-                start_warp(kernel, grid, b, w, warps[w]);
+                start_warp(kernel, grid, b + w / block_warps, warps[w].index, warps[w]);
             }
-            run_block(kernel, block, warps, blocks_run++ % 2);
+            run_cluster(kernel, blocks, warps, clusters_run++ % 2);
         } catch (const Fault &fault) {
             throw Fault("block " + std::to_string(b) + " of " + std::to_string(grid.blocks) + ": " +
                         fault.what());

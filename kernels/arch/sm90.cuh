@@ -1,7 +1,19 @@
-// Named wrappers for the sm_90a instructions: mbarriers, bulk copies (TMA) and `setmaxnreg`.
+// Named wrappers for the sm_90a instructions: mbarriers, bulk copies (TMA), clusters of two blocks
+// and `setmaxnreg`.
 #pragma once
 
 #include "arch/memory.cuh"
+
+DEVICE uint32_t cluster_rank() { return blockIdx.x % CLUSTER_BLOCKS; }
+
+// For every warp of a cluster, once it has initialised its barriers.
+DEVICE void publish_barriers_to_cluster() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+// For a whole warp, before it reaches into the other block.
+DEVICE void await_cluster_barriers() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 // A shared-memory barrier whose phase ends when all threads, and all expected bytes, have arrived.
 class Barrier {
@@ -12,6 +24,19 @@ class Barrier {
 
     DEVICE void arrive() {
         asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+
+    // At the same barrier of the cluster's other block.
+    DEVICE void arrive_at_peer() {
+        asm volatile(
+            "{\n"
+            ".reg .b32 remote;\n"
+            "mapa.shared::cluster.u32 remote, %0, %1;\n"
+            "mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
+            "}"
+            :
+            : "r"(address()), "r"(cluster_rank() ^ 1)
+            : "memory");
     }
 
     DEVICE void arrive_expecting(uint32_t bytes) {
@@ -44,6 +69,17 @@ class Barrier {
             ".L2::cache_hint [%0], [%1], %2, [%3], %4;"
             :
             : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(address()), "l"(policy.bits)
+            : "memory");
+    }
+
+    // The same into both blocks of the cluster, with one read of L2.
+    DEVICE void multicast(uint8_t* target, const uint8_t* source, uint32_t bytes) {
+        constexpr uint16_t kAllBlocks = (1 << CLUSTER_BLOCKS) - 1;
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+            ".multicast::cluster [%0], [%1], %2, [%3], %4;"
+            :
+            : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(address()), "h"(kAllBlocks)
             : "memory");
     }
 

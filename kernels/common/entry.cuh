@@ -23,3 +23,8 @@
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(PARAMS(Params) p) { \
         __VA_ARGS__(p);                                                                    \
     }
+
+// The same for a kernel whose blocks run in clusters of `CLUSTER_BLOCKS`.
+#define CLUSTER_KERNEL(name, Params, ...)                                               \
+    extern "C" __global__ void __cluster_dims__(CLUSTER_BLOCKS) name(PARAMS(Params) p); \
+    KERNEL(name, Params, __VA_ARGS__)

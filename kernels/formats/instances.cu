@@ -66,13 +66,13 @@ KERNEL(gemv_experts_sm90, FusedExpertsParams, FUSED_GEMV_THREADS, RING_SHARED_BY
 #include "gemm/sm90_loops.cuh"
 #include "gemm/sm90_rounding_loop.cuh"
 
-KERNEL(gemm_sm90, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
-       GemmSm90<Format, ExactLoop<Format, 3>>::run)
-KERNEL(gemm_sm90_rounding, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
-       GemmSm90<Format, RoundingLoop<Format>>::run)
+CLUSTER_KERNEL(gemm_sm90, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
+               GemmSm90<Format, ExactLoop<Format, 3>>::run)
+CLUSTER_KERNEL(gemm_sm90_rounding, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
+               GemmSm90<Format, RoundingLoop<Format>>::run)
 #if defined(KERNELS_TWOLIMBS) || defined(KERNELS_INT4)
-KERNEL(gemm_sm90_two_limbs, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
-       GemmSm90<Format, ExactLoop<Format, 2>>::run)
+CLUSTER_KERNEL(gemm_sm90_two_limbs, GemmParams, WGMMA_THREADS, WGMMA_SHARED_BYTES, 1,
+               GemmSm90<Format, ExactLoop<Format, 2>>::run)
 #endif
 #endif
 #endif

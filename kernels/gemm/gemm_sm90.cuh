@@ -9,6 +9,10 @@
 // A fourth, the producer, fills a ring of stages by bulk copies, one warp each for activations,
 // weights, scales and run sums. Weights and scales do not wait for the previous kernel.
 //
+// A tile's activations are more bytes than its weights, and L2 cannot feed every SM with them. So
+// the two blocks of a cluster may be paired: they take neighbouring rows for the same tokens, and
+// each multicasts half of the activations to both.
+//
 // Outliers need a gather of weights, whose sums wait in scratch for the epilogue. With a scale per
 // row, the producer's two spare warps make it during the main loop. Sums in f32 leave them
 // neither the registers nor the issue slots, so there the other warpgroups make it afterwards.
@@ -38,7 +42,9 @@ struct GemmSm90 {
     struct Barriers {
         Barrier filled[kMostStages];
         Barrier drained[kMostStages];
-        // The same for a tile's outliers.
+        // In a pair: the other block has drained this stage.
+        Barrier peer_drained[kMostStages];
+        // Like `filled` and `drained`, for a tile's outliers.
         Barrier gathered;
         Barrier taken;
     };
@@ -54,6 +60,7 @@ struct GemmSm90 {
         DEVICE uint8_t* base() const { return stages + index * stage_bytes; }
         DEVICE Barrier& filled() const { return barriers.filled[index]; }
         DEVICE Barrier& drained() const { return barriers.drained[index]; }
+        DEVICE Barrier& peer_drained() const { return barriers.peer_drained[index]; }
 
         DEVICE void advance() {
             if (++index == kMostStages || (index + 1) * stage_bytes > kRingBytes) {
@@ -63,17 +70,17 @@ struct GemmSm90 {
         }
     };
 
-    // The tiles of this block, in turn.
+    // The tiles of this block, in turn. A block that only completes its cluster has none.
     struct Tiles {
         const GemmParams& p;
-        uint32_t block = blockIdx.x;
+        uint32_t block = blockIdx.x < p.looping_blocks ? blockIdx.x : p.blocks;
         uint32_t parity = 0;
 
         DEVICE bool remain() const { return block < p.blocks; }
-        DEVICE Work work() const { return {p, block, p.block_tokens, p.splits}; }
+        DEVICE Work work() const { return {p, block, p.block_tokens, p.splits, p.paired}; }
 
         DEVICE void advance() {
-            block += gridDim.x;
+            block += p.looping_blocks;
             parity ^= 1;
         }
     };
@@ -81,21 +88,38 @@ struct GemmSm90 {
     // Copies one kind of piece into every stage. Every warp works out its addresses before it waits
     // for the previous kernel, since the first run of code is slow. `Pieces` is no run-time
     // argument, since a call through a pointer would take the address of `p`.
+    //
+    // A multicast overwrites both blocks' stages, so each first tells the other that its own is
+    // free. Neither can get a phase ahead, or exit too soon, since both need the other's half.
     template <bool Waits, auto Pieces>
-    static DEVICE void produce(const GemmParams& p, Ring ring, bool read_once) {
+    static DEVICE void produce(const GemmParams& p, Ring ring, bool read_once,
+                               bool multicasts = false) {
         const CachePolicy policy(read_once);
+        if (multicasts) {
+            await_cluster_barriers();
+        }
         for (Tiles tiles = {p}; tiles.remain(); tiles.advance()) {
             const Work work = tiles.work().uniform();
             const uint32_t end = work.end_stage(p);
             for (uint32_t stage = work.first_stage(p); stage < end; ++stage) {
                 const StageCopies copies = Pieces(p, work, stage);
                 ring.drained().wait(ring.parity ^ 1);
+                if (multicasts) {
+                    if (elect_lane()) {
+                        ring.peer_drained().arrive_at_peer();
+                    }
+                    ring.peer_drained().wait(ring.parity);
+                }
                 if (Waits) {
                     pdl_wait();
                 }
                 if (elect_lane()) {
                     ring.filled().arrive_expecting(copies.total_bytes());
-                    copies.start(ring.base(), ring.filled(), policy);
+                    if (multicasts) {
+                        copies.multicast_half(ring.base(), ring.filled());
+                    } else {
+                        copies.start(ring.base(), ring.filled(), policy);
+                    }
                 }
                 __syncwarp();
                 ring.advance();
@@ -199,12 +223,16 @@ struct GemmSm90 {
         if (threadIdx.x < kMostStages) {
             barriers.filled[threadIdx.x].init(kProducers);
             barriers.drained[threadIdx.x].init(p.block_row_tiles * kLanes);
+            barriers.peer_drained[threadIdx.x].init(1);
             publish_to_async_units();
         } else if (threadIdx.x == kMostStages) {
             barriers.gathered.init(kSpareWarps * kLanes);
             barriers.taken.init(p.block_row_tiles * kLanes);
         }
         __syncthreads();
+        if (p.paired) {
+            publish_barriers_to_cluster();
+        }
         const Ring ring{*held_in_register(&barriers), held_in_register(first_atom(wgmma_shared)),
                         Block::bytes(p)};
         const uint32_t warp = warp_id();
@@ -216,7 +244,7 @@ struct GemmSm90 {
         } else {
             shrink_registers<kProducerRegisters>();
             if (warp == WGMMA_WARPS) {
-                produce<true, Block::planes>(p, ring, false);
+                produce<true, Block::planes>(p, ring, false, p.paired);
             } else if (warp == WGMMA_WARPS + 1) {
                 produce<false, Block::codes>(p, ring, p.read_once);
             } else if (warp == WGMMA_WARPS + 2 && Block::kScaleBytes > 0) {

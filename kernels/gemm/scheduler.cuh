@@ -44,7 +44,7 @@ DEVICE GemmJob job_of(const GemmParams& p, uint32_t token_block) {
 }
 
 // One block's share of a launch. Token blocks vary fastest, so that blocks which run at the same
-// time read the same weights and meet in L2.
+// time read the same weights and meet in L2. Only the two row blocks of a pair vary faster.
 struct Work {
     const uint8_t* weights;
     uint32_t row_block;
@@ -57,16 +57,19 @@ struct Work {
 
     Work() = default;
 
-    DEVICE Work(const GemmParams& p, uint32_t block, uint32_t block_tokens, uint32_t splits) {
+    // `paired` is 0 or 1.
+    DEVICE Work(const GemmParams& p, uint32_t block, uint32_t block_tokens, uint32_t splits,
+                uint32_t paired = 0) {
         const GemmJob job = job_of(p, block / p.blocks_per_token_block);
         const uint32_t token_blocks = ceil_div(job.tokens, block_tokens);
-        const uint32_t within = block - job.first_block * p.blocks_per_token_block.value;
+        const uint32_t within =
+            (block - job.first_block * p.blocks_per_token_block.value) >> paired;
         // A division would be much of what a GEMV's block does before its first load.
         const uint32_t part = job.tokens <= block_tokens ? within : within / token_blocks;
         const uint32_t token_block = within - part * token_blocks;
         const uint32_t first_token = token_block * block_tokens;
         weights = reinterpret_cast<const uint8_t*>(job.weights);
-        row_block = part / splits;
+        row_block = (part / splits << paired) + (block & paired);
         split = part % splits;
         first_slot = job.first_group * GROUP_TOKENS + first_token;
         output_row = job.output_row + first_token;

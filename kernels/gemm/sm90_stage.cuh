@@ -25,6 +25,17 @@ struct StageCopies {
             filled.copy(stage + offset + i * stride, source + i * source_stride, bytes, policy);
         }
     }
+
+    // The same for this block's half of each piece, which goes to both blocks of the cluster.
+    DEVICE void multicast_half(uint8_t* stage, Barrier& filled) const {
+        const uint32_t half = bytes / CLUSTER_BLOCKS;
+        const uint32_t own = cluster_rank() * half;
+#pragma unroll 4
+        for (uint32_t i = 0; i < count; ++i) {
+            filled.multicast(stage + offset + own + i * stride, source + own + i * source_stride,
+                             half);
+        }
+    }
 };
 
 // 128 columns of a block's weights, grouped scales, run sums and token groups, in that order.

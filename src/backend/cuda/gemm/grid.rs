@@ -9,6 +9,7 @@ use crate::backend::scratch::ScratchSizes;
 /// What starting and finishing a tile costs, whole or split, in the time of one stage.
 const TILE_OVERHEAD: usize = 2;
 const SPLIT_OVERHEAD: usize = 6;
+const PAIR: usize = CLUSTER_BLOCKS as usize;
 /// The sums of one row tile and token group.
 const PARTIAL_UNIT_BYTES: usize = (TILE_ROWS * GROUP_TOKENS) as usize * size_of::<u64>();
 /// Each row tile of a split launch needs a counter, and at least two units of sums.
@@ -28,6 +29,10 @@ pub(crate) struct Grid {
     pub splits: usize,
     pub split_stages: u32,
     pub blocks: usize,
+    /// Those of the launch that have work.
+    pub looping_blocks: usize,
+    /// Whether the blocks of a cluster share their activations.
+    pub paired: bool,
 }
 
 /// How the rows are cut. The blocks after the `full` ones are a warpgroup shorter.
@@ -53,6 +58,8 @@ impl RowBlocks {
         let warpgroups = rows.div_ceil(WARPGROUP_WARPS * TILE_ROWS) as usize;
         let in_short = (WGMMA_WARPS / WARPGROUP_WARPS) as usize - 1;
         let count = (waves * multiprocessors / token_blocks).min(warpgroups.div_ceil(in_short));
+        let even = count / PAIR * PAIR;
+        let count = if tile.gains_from_pairs() && even >= equal.count { even } else { count };
         let filled = Self { count, full: warpgroups.saturating_sub(in_short * count) };
         if filled.short_waves(token_blocks, multiprocessors) > 0 { filled } else { equal }
     }
@@ -119,12 +126,12 @@ impl Choice {
     }
 }
 
-/// Blocks to launch when each takes every so-manyth piece of work. An odd number, where that costs no
-/// extra round, keeps a block from meeting only full token blocks or only partial ones.
-fn looping_blocks(work: usize, multiprocessors: usize) -> usize {
-    let odd = if multiprocessors.is_multiple_of(2) { multiprocessors - 1 } else { multiprocessors };
-    let same_rounds = work.div_ceil(odd) == work.div_ceil(multiprocessors);
-    work.min(if same_rounds { odd } else { multiprocessors })
+/// The blocks, or pairs, to launch when each takes every so-manyth piece of work. An odd number, where that
+/// costs no extra round, keeps one from meeting only full token blocks or only partial ones.
+fn looping_teams(work: usize, at_once: usize) -> usize {
+    let odd = if at_once.is_multiple_of(2) { at_once - 1 } else { at_once };
+    let same_rounds = work.div_ceil(odd) == work.div_ceil(at_once);
+    work.min(if same_rounds { odd } else { at_once })
 }
 
 impl Gemm {
@@ -192,15 +199,21 @@ impl Gemm {
         let (rows, split_stages) = self.cut(self.kernel, self.token_blocks, capabilities);
         let splits = self.layout.stages().div_ceil(split_stages) as usize;
         let blocks = rows.count * self.token_blocks * splits;
-        let looping = matches!(self.kernel.1, Tiling::Sm90(_));
-        // Each looping block needs scratch for its outliers' sums, which are half as wide.
-        let rooms = 2 * capabilities.scratch.partials() / self.kernel.partial_bytes(&self.layout);
-        let at_once = capabilities.multiprocessors.min(rooms);
-        let mut launch =
-            self.kernel.0.on(if looping { looping_blocks(blocks, at_once) } else { blocks });
+        let (mut paired, mut looping_blocks, mut launched) = (false, blocks, blocks);
+        if let Tiling::Sm90(tile) = self.kernel.1 {
+            // Each looping block needs scratch for its outliers' sums, which are half as wide.
+            let room_bytes = self.kernel.partial_bytes(&self.layout) / 2;
+            let at_once =
+                capabilities.multiprocessors.min(capabilities.scratch.partials() / room_bytes);
+            paired = tile.gains_from_pairs() && rows.count.is_multiple_of(PAIR) && at_once >= PAIR;
+            let team = if paired { PAIR } else { 1 };
+            looping_blocks = team * looping_teams(blocks / team, at_once / team);
+            launched = looping_blocks.next_multiple_of(PAIR);
+        }
+        let mut launch = self.kernel.0.on(launched);
         launch.threads /= self.kernel.blocks_per_sm(&self.layout);
         launch.shared_bytes /= self.kernel.blocks_per_sm(&self.layout);
-        Grid { launch, rows, splits, split_stages, blocks }
+        Grid { launch, rows, splits, split_stages, blocks, looping_blocks, paired }
     }
 
     /// The row blocks of such a kernel, and the stages of a split.

@@ -105,6 +105,8 @@ impl DeviceState {
             block_row_tiles: block_rows as u32 / TILE_ROWS,
             block_tokens: block_tokens as u32,
             blocks: grid.blocks as u32,
+            looping_blocks: grid.looping_blocks as u32,
+            paired: grid.paired.into(),
             prefetch_bytes: if one_wave { PREFETCH_BYTES } else { 0 },
             job_count: gemm.jobs.len() as u32,
             inline_blocks: match later.first() {

@@ -2,6 +2,8 @@
 
 use crate::backend::cuda::params::*;
 
+const MAX_UNPAIRED_TOKENS: u32 = 16;
+
 /// The kernel's main loop. `kernels/gemm/sm90_loops.cuh` describes the first two.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum MainLoop {
@@ -57,6 +59,11 @@ impl WgmmaTile {
             let widths = self.main_loop.widths().rev().filter(move |&width| width <= self.tokens);
             widths.map(move |tokens| Self { row_tiles, tokens, ..self })
         })
+    }
+
+    /// Whether two blocks that share their activations save more than they wait for each other.
+    pub fn gains_from_pairs(self) -> bool {
+        self.tokens > MAX_UNPAIRED_TOKENS
     }
 
     /// The relative time of one stage for a row tile, summed over the token blocks of a job.

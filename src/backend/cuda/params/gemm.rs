@@ -66,6 +66,8 @@ pub const WARPGROUP_WARPS: u32 = 4;
 /// The most warps that multiply, one row tile each. A further warpgroup is their producer.
 pub const WGMMA_WARPS: u32 = 12;
 pub const WGMMA_THREADS: u32 = 512;
+/// Its blocks run in clusters of so many.
+pub const CLUSTER_BLOCKS: u32 = 2;
 /// The most tokens in a tile: of limbs, and of rounded halves.
 pub const WGMMA_BLOCK_TOKENS: u32 = 64;
 pub const WGMMA_ROUNDING_TOKENS: u32 = 128;
@@ -237,6 +239,10 @@ pub struct GemmParams {
     pub block_tokens: u32,
     /// Blocks of work in all jobs.
     pub blocks: u32,
+    /// The blocks of the wgmma GEMM that share them.
+    pub looping_blocks: u32,
+    /// Whether those of a cluster share their activations.
+    pub paired: u32,
     /// Weights that each GEMV warp asks L2 for while the previous kernel finishes.
     pub prefetch_bytes: u32,
     /// 0 if a kernel has written the table, with an entry for each token block.
