@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::copy_pool::CopyPool;
 use super::nontemporal::copy_past_cache;
+use crate::backend::Transfer;
 use crate::backend::cuda::driver::context::Stream;
 use crate::backend::cuda::driver::memory::PinnedMemory;
 use crate::error::Result;
@@ -18,10 +19,18 @@ const UNWRITTEN: [u8; 4] = [0xff; 4];
 const BLOCK_BYTES: usize = 4096;
 /// How often a waiting host asks whether the stream has ended or failed.
 const QUERY_INTERVAL: Duration = Duration::from_micros(50);
+/// A call that moves less, both ways together, loses more by involving the copy threads than they save.
+const MIN_SHARED_CALL_BYTES: usize = 96 << 10;
 
-pub(crate) fn mark_unwritten(output: &mut [u8], pool: &CopyPool) {
+/// The pieces in which the copy threads share the output of a call, if they do.
+pub(crate) fn shared_piece_bytes(transfer: &Transfer, pool: &CopyPool) -> Option<usize> {
+    let worthwhile = transfer.input.len() + transfer.output_bytes >= MIN_SHARED_CALL_BYTES;
+    pool.piece_bytes(transfer.output_bytes).filter(|_| worthwhile)
+}
+
+pub(crate) fn mark_unwritten(output: &mut [u8], piece_bytes: Option<usize>, pool: &CopyPool) {
     static MARKS: [u8; CopyPool::MAX_PIECE_BYTES] = [UNWRITTEN[0]; CopyPool::MAX_PIECE_BYTES];
-    match pool.piece_bytes(output.len()) {
+    match piece_bytes {
         None => output.fill(UNWRITTEN[0]),
         // Marks that stayed in the helpers' caches would slow the device's writes.
         Some(piece_bytes) => pool.each_piece(output, piece_bytes, |_, piece| {
@@ -34,11 +43,12 @@ pub(crate) fn mark_unwritten(output: &mut [u8], pool: &CopyPool) {
 pub(crate) fn take(
     source: &PinnedMemory,
     target: &mut [u8],
+    piece_bytes: Option<usize>,
     stream: &Stream,
     pool: &CopyPool,
 ) -> Result<()> {
     let bytes = target.len();
-    let Some(piece_bytes) = pool.piece_bytes(bytes) else {
+    let Some(piece_bytes) = piece_bytes else {
         return take_pieces(&mut [Piece::new(source, 0, target)], stream, pool);
     };
     let mut pieces: Vec<_> = (target.chunks_mut(piece_bytes).enumerate())
@@ -89,6 +99,7 @@ impl<'a> Piece<'a> {
 
     /// Takes blocks in order, and gives up on one that is not there by the deadline.
     fn take_until(&mut self, deadline: Instant) {
+        prefetch_for_writing(&self.rest[..self.rest.len().min(CopyPool::MAX_PIECE_BYTES)]);
         while !self.rest.is_empty() {
             if !self.take_block() {
                 if Instant::now() > deadline {
@@ -118,6 +129,18 @@ impl<'a> Piece<'a> {
 
     fn take_as_it_is(&mut self) {
         self.source.peek(self.offset, self.rest);
+    }
+}
+
+/// Takes the lines from other cores' caches now, which would otherwise delay the copy into them.
+fn prefetch_for_writing(target: &[u8]) {
+    const CACHE_LINE_BYTES: usize = 64;
+    for _line in target.chunks(CACHE_LINE_BYTES) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: it is only a hint, and a CPU that lacks it does nothing.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line.as_ptr(), options(nostack, readonly));
+        }
     }
 }
 

@@ -47,6 +47,8 @@ struct Slot {
     has_input: bool,
     route: Route,
     output_bytes: usize,
+    /// Of a polled output.
+    piece_bytes: Option<usize>,
 }
 
 impl Slot {
@@ -61,6 +63,7 @@ impl Slot {
             has_input: false,
             route: Route::Nowhere,
             output_bytes: 0,
+            piece_bytes: None,
         })
     }
 
@@ -137,6 +140,7 @@ impl Staging {
         };
 
         slot.output_bytes = transfer.output_bytes;
+        slot.piece_bytes = poll::shared_piece_bytes(transfer, &self.pool);
         slot.host_output.grow_to(transfer.output_bytes)?;
         let output;
         (slot.route, output) = match transfer.output_bytes {
@@ -152,7 +156,8 @@ impl Staging {
     pub fn before_writing(&mut self, output: Address) {
         for slot in &mut self.slots {
             if slot.route == Route::Direct && slot.host_output.address == output {
-                poll::mark_unwritten(slot.host_output.slice(0..slot.output_bytes), &self.pool);
+                let output = slot.host_output.slice(0..slot.output_bytes);
+                poll::mark_unwritten(output, slot.piece_bytes, &self.pool);
                 slot.route = Route::Polled;
             }
         }
@@ -184,7 +189,9 @@ impl Staging {
         let slot = &mut self.slots[slot];
         match std::mem::replace(&mut slot.route, Route::Nowhere) {
             Route::Nowhere => Ok(()),
-            Route::Polled => poll::take(&slot.host_output, target, main, &self.pool),
+            Route::Polled => {
+                poll::take(&slot.host_output, target, slot.piece_bytes, main, &self.pool)
+            }
             Route::Copied => slot.take_output(target, &self.pool),
             Route::Direct => {
                 slot.finished.wait()?;
