@@ -2,7 +2,7 @@
 //
 // A block takes one row and holds it in registers between finding the amax and rounding, because
 // the row may lie in host memory, where a second read would cross the bus again. Device memory
-// would idle during that read, so further blocks ask L2 for the first weights. Rounding binds an
+// would idle meanwhile, so further blocks ask L2 for the first weights. Rounding binds an
 // SM, so a few long rows in device memory have several blocks each, which find the same amax and
 // round a part.
 #pragma once

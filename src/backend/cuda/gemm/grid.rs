@@ -49,7 +49,13 @@ impl RowBlocks {
     }
 
     /// Adds as many as the last wave has room for, and shortens others by their rows.
-    fn filling(rows: u32, tile: WgmmaTile, token_blocks: usize, multiprocessors: usize) -> Self {
+    fn filling(
+        layout: &Layout,
+        tile: WgmmaTile,
+        token_blocks: usize,
+        multiprocessors: usize,
+    ) -> Self {
+        let rows = layout.rows;
         let equal = Self::equal(rows, (tile.row_tiles * TILE_ROWS) as usize);
         let waves = (equal.count * token_blocks).div_ceil(multiprocessors);
         if tile.row_tiles < WGMMA_WARPS || waves == 1 {
@@ -59,7 +65,7 @@ impl RowBlocks {
         let in_short = (WGMMA_WARPS / WARPGROUP_WARPS) as usize - 1;
         let count = (waves * multiprocessors / token_blocks).min(warpgroups.div_ceil(in_short));
         let even = count / PAIR * PAIR;
-        let count = if tile.gains_from_pairs() && even >= equal.count { even } else { count };
+        let count = if tile.gains_from_pairs(layout) && even >= equal.count { even } else { count };
         let filled = Self { count, full: warpgroups.saturating_sub(in_short * count) };
         if filled.short_waves(token_blocks, multiprocessors) > 0 { filled } else { equal }
     }
@@ -203,9 +209,9 @@ impl Gemm {
         if let Tiling::Sm90(tile) = self.kernel.1 {
             // Each looping block needs scratch for its outliers' sums, which are half as wide.
             let room_bytes = self.kernel.partial_bytes(&self.layout) / 2;
-            let at_once =
-                capabilities.multiprocessors.min(capabilities.scratch.partials() / room_bytes);
-            paired = tile.gains_from_pairs() && rows.count.is_multiple_of(PAIR) && at_once >= PAIR;
+            let rooms = capabilities.scratch.partials() / room_bytes;
+            let at_once = (capabilities.multiprocessors.min(rooms) / PAIR).max(1) * PAIR;
+            paired = tile.gains_from_pairs(&self.layout) && rows.count.is_multiple_of(PAIR);
             let team = if paired { PAIR } else { 1 };
             looping_blocks = team * looping_teams(blocks / team, at_once / team);
             launched = looping_blocks.next_multiple_of(PAIR);
@@ -230,7 +236,8 @@ impl Gemm {
             if tiled { self.best_split(equal.count * token_blocks, capabilities) } else { stages };
         match kernel.1 {
             Tiling::Sm90(tile) if split_stages == stages && self.device_jobs.is_none() => {
-                (RowBlocks::filling(rows, tile, token_blocks, capabilities.multiprocessors), stages)
+                let sms = capabilities.multiprocessors;
+                (RowBlocks::filling(&self.layout, tile, token_blocks, sms), stages)
             }
             _ => (equal, split_stages),
         }

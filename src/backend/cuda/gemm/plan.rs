@@ -412,6 +412,34 @@ mod tests {
         assert_eq!(fetched(8, 6144, 2048, 0), (0, 0, 0));
     }
 
+    #[test]
+    fn few_rows_leave_most_sms_to_their_gemm_and_prefetch_for_it() {
+        let capabilities = Capabilities::of_tier(Tier::Wgmma);
+        let plan = |format, tokens| {
+            let pass = &passes(&pairs(&[(format, tokens)], 16384, 6144), Tier::Wgmma)[0];
+            let blocks = tokens << pass.row_block_shift(&capabilities);
+            (blocks, pass.l2_prefetch_bytes(false, &capabilities) >> 20)
+        };
+        assert_eq!(
+            [4, 16, 32, 64].map(|rows| plan(Q4, rows)),
+            [(16, 6), (32, 6), (32, 6), (64, 0)]
+        );
+        assert_eq!(plan(Format::Q4K, 32), (128, 6));
+    }
+
+    #[test]
+    fn blocks_pair_up_for_wide_tiles_in_an_even_number_of_row_blocks() {
+        let capabilities = Capabilities::of_tier(Tier::Wgmma);
+        let grid = |rows, tokens| {
+            let jobs = pairs(&[(Q4, tokens)], 512, rows);
+            let grid = passes(&jobs[..1], Tier::Wgmma)[0].gemms[0].grid(&capabilities);
+            (grid.paired, grid.looping_blocks, grid.launch.blocks)
+        };
+        assert_eq!(grid(384, 64), (true, 2, 2));
+        assert_eq!(grid(384, 16), (false, 2, 2));
+        assert_eq!(grid(576, 64), (false, 3, 4));
+    }
+
     proptest! {
         #![proptest_config(crate::seeded_cases())]
 
@@ -443,6 +471,7 @@ mod tests {
                     let last = if short > 0 { block_rows - short / (grid.rows.count - grid.rows.full) } else { block_rows };
                     prop_assert!((covered - last + 1..=covered).contains(&rows));
                     prop_assert!(grid.splits == 1 || grid.blocks * gemm.kernel.partial_bytes(&gemm.layout) <= scratch.partials());
+                    prop_assert!(!grid.paired || (grid.rows.count | grid.looping_blocks) % 2 == 0);
                     for job in &gemm.jobs {
                         let run = pass.runs.iter().find(|run| run.first_group == job.first_group).unwrap();
                         let first = (usize::from(job.output_row), usize::from(run.input_row));

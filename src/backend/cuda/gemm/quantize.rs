@@ -11,6 +11,11 @@ use crate::error::Result;
 
 /// The fewest columns of a row that are worth a block of their own.
 const MIN_QUANTIZE_PART_COLS: usize = 1024;
+/// A tiled GEMM's block cannot start, and request its first weights, on an SM that rounds. So few rows
+/// keep to this share of the SMs.
+const QUANTIZE_SM_SHARE: usize = 4;
+/// The weights that device memory can deliver while few rows are rounded, for each of their columns.
+const PREFETCH_BYTES_PER_COL: usize = 384;
 
 impl DeviceState {
     pub(super) fn quantize(&mut self, request: &Gemms, pass: &Pass, areas: &Areas) -> Result<()> {
@@ -22,7 +27,7 @@ impl DeviceState {
             jobs => self.main.table(bytemuck::cast_slice(jobs))?,
         };
         let on_host = self.staging.is_direct_input(request.input);
-        let cache_bytes = if on_host { self.capabilities.l2_prefetch_bytes } else { 0 };
+        let cache_bytes = pass.l2_prefetch_bytes(on_host, &self.capabilities);
         // A second read of host memory would cross the bus again.
         let row_block_shift = if on_host { 0 } else { pass.row_block_shift(&self.capabilities) };
         let params = QuantizeParams {
@@ -53,11 +58,24 @@ impl DeviceState {
 }
 
 impl Pass {
+    /// What to request while memory would idle. Many rows keep it busy, or their GEMM is not bound by it.
+    pub(super) fn l2_prefetch_bytes(&self, on_host: bool, capabilities: &Capabilities) -> usize {
+        let few = self.rows <= capabilities.multiprocessors / QUANTIZE_SM_SHARE;
+        let cols = self.gemms[0].layout.cols as usize;
+        match (on_host, few) {
+            (true, _) => capabilities.l2_prefetch_bytes,
+            (false, true) => capabilities.l2_prefetch_bytes.min(cols * PREFETCH_BYTES_PER_COL),
+            (false, false) => 0,
+        }
+    }
+
     /// The log2 of the blocks for each row. One SM takes longer to round a long row than to read it,
-    /// so while SMs are idle several read it all, and each rounds a part.
-    fn row_block_shift(&self, capabilities: &Capabilities) -> u32 {
+    /// so several read it all, and each rounds a part. Run sums make that worth every SM.
+    pub(super) fn row_block_shift(&self, capabilities: &Capabilities) -> u32 {
         let worthwhile = self.gemms[0].layout.cols as usize / MIN_QUANTIZE_PART_COLS;
-        let idle = capabilities.multiprocessors / self.rows;
+        let leaves_room = capabilities.overlaps_launches && self.offset_cols() == 0;
+        let share = if leaves_room { QUANTIZE_SM_SHARE } else { 1 };
+        let idle = capabilities.multiprocessors / share / self.rows;
         worthwhile.min(idle).clamp(1, QUANTIZE_THREAD_COLS as usize / 4).ilog2()
     }
 

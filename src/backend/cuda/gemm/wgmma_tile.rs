@@ -62,8 +62,9 @@ impl WgmmaTile {
     }
 
     /// Whether two blocks that share their activations save more than they wait for each other.
-    pub fn gains_from_pairs(self) -> bool {
-        self.tokens > MAX_UNPAIRED_TOKENS
+    pub fn gains_from_pairs(self, layout: &Layout) -> bool {
+        let bound_by_unpacking = self.main_loop == MainLoop::Rounding && layout.bits < 8;
+        self.tokens > MAX_UNPAIRED_TOKENS && !bound_by_unpacking
     }
 
     /// The relative time of one stage for a row tile, summed over the token blocks of a job.

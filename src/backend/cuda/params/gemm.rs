@@ -134,7 +134,7 @@ pub struct Outlier {
     pub value: f32,
 }
 
-/// The first weights of the coming GEMMs, which L2 can fetch while the input crosses the bus.
+/// The first weights of the coming GEMMs, which L2 can fetch while the input is read and rounded.
 #[repr(C)]
 #[derive(Default)]
 pub struct L2Prefetch {
