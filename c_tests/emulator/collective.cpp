@@ -99,6 +99,18 @@ template <class F> static Action reduction(Decoder &d, uint32_t initial, F combi
     };
 }
 
+static Action decode_match(Decoder &d) {
+    return [target = d.operand(0), source = d.operand(1)](Warp &warp, Mask lanes) {
+        std::array<Mask, LANES> equal{};
+        for_lanes(lanes, [&](int lane) {
+            for_lanes(lanes, [&](int other) {
+                equal[lane] |= Mask(warp.get(source, other) == warp.get(source, lane)) << other;
+            });
+        });
+        for_lanes(lanes, [&](int lane) { warp.set(target, lane, equal[lane]); });
+    };
+}
+
 Action decode_collective(Decoder &d) {
     using u32 = uint32_t;
     if (d.is("bar")) {
@@ -107,7 +119,7 @@ Action decode_collective(Decoder &d) {
     if (d.is("barrier") && d.has("cluster")) {
         return decode_cluster_barrier(d);
     }
-    if (!d.is("shfl") && !d.is("vote") && !d.is("redux") && !d.is("elect")) {
+    if (!d.is("shfl") && !d.is("vote") && !d.is("redux") && !d.is("elect") && !d.is("match")) {
         return {};
     }
     d.make_collective(d.operands.back());
@@ -117,6 +129,7 @@ Action decode_collective(Decoder &d) {
                       [&](int lane) { warp.set(elected, lane, lane == __builtin_ctz(lanes)); });
         };
     }
+    if (d.is("match")) return d.has("any") && d.has("b32") ? decode_match(d) : Action();
     if (d.is("shfl")) return decode_shuffle(d);
     if (d.has("ballot"))
         return reduction(d, 0, [](u32 all, u32 bit, int lane) { return all | bit << lane; });

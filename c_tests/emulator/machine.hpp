@@ -74,11 +74,20 @@ struct Range {
     uint64_t end = 0;
 };
 
+// The latest load from 16 bytes of shared memory, and the proxy fences that its warp had run by
+// then.
+struct SharedLoad {
+    const Warp *warp = nullptr;
+    uint64_t fences = 0;
+};
+constexpr size_t BULK_UNIT = 16;
+
 struct Block {
     // All blocks of its cluster, by rank.
     std::span<Block> cluster;
     std::vector<uint8_t> params;
     std::vector<uint8_t> shared;
+    std::vector<SharedLoad> shared_loads;
     size_t local_bytes = 0;
     // The memory that holds an address, or nothing.
     std::function<Range(uint64_t)> find_global;
@@ -112,6 +121,7 @@ struct Warp {
     // At the cluster's barrier, which kernels use once.
     bool arrived_in_cluster = false;
     bool awaits_cluster = false;
+    uint64_t proxy_fences = 0;
     // Set by an action that lets the other warps run first.
     bool yields = false;
     // For each lane its committed groups of `cp.async`, and last the open one.

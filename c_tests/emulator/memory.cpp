@@ -64,6 +64,24 @@ uint8_t *Warp::memory(Space space, uint64_t address, size_t bytes, size_t alignm
     refuse("which is out of bounds", space, address, bytes, lane);
 }
 
+static void note_load(const Warp &warp, const void *place) {
+    Block &block = *warp.block;
+    const size_t offset = uintptr_t(place) - uintptr_t(block.shared.data());
+    if (offset < block.shared.size()) {
+        block.shared_loads[offset / BULK_UNIT] = {&warp, warp.proxy_fences};
+    }
+}
+
+// A barrier alone does not put a load before a bulk copy to the same place.
+static void check_loads_are_fenced(const Block &block, size_t offset, size_t bytes) {
+    for (auto load : std::span(block.shared_loads).subspan(offset / BULK_UNIT, bytes / BULK_UNIT)) {
+        if (load.warp && load.warp->proxy_fences == load.fences) {
+            throw Fault("it overwrites what warp " + std::to_string(load.warp->index) +
+                        " has loaded since its last proxy fence");
+        }
+    }
+}
+
 template <class T> static Action decode_transfer(Decoder &d) {
     const bool loads = d.is("ld");
     const std::vector<Operand> values = d.elements(!loads, sizeof(T) == 8);
@@ -74,6 +92,9 @@ template <class T> static Action decode_transfer(Decoder &d) {
         T *places[LANES];
         for_lanes(lanes, [&](int lane) {
             places[lane] = reinterpret_cast<T *>(address.access(warp, lane, bytes, bytes));
+            if (loads) {
+                note_load(warp, places[lane]);
+            }
         });
         for (size_t v = 0; v < values.size(); v++) {
             auto transfer = [&](auto *slots) {
@@ -208,7 +229,6 @@ static void issue(const Copy &copy, std::vector<Copy> &pending) {
 }
 
 static Action decode_copy(Decoder &d) {
-    constexpr size_t BULK_UNIT = 16;
     const bool is_bulk = d.has("bulk");
     const Address target = d.address(0, Space::SHARED);
     const Address source = d.address(1, Space::GLOBAL);
@@ -227,14 +247,15 @@ static Action decode_copy(Decoder &d) {
             }
             const Copy copy{target.access(warp, lane, bytes, unit),
                             read ? source.access(warp, lane, read, unit) : nullptr, bytes, read};
-            if (!multicasts) {
-                return issue(copy, is_bulk ? mbarrier_at(warp, barrier.of(warp, lane)).copies
-                                           : warp.copy_groups[lane].back());
+            if (!is_bulk) {
+                return issue(copy, warp.copy_groups[lane].back());
             }
-            for_lanes(warp.get(ranks, lane), [&](int rank) {
-                Copy remote = copy;
-                remote.target = &block_of_rank(warp, rank).shared[target.of(warp, lane)];
-                issue(remote, mbarrier_at(warp, in_rank(barrier.of(warp, lane), rank)).copies);
+            const Mask own_rank = 1u << (warp.block - warp.block->cluster.data());
+            for_lanes(multicasts ? warp.get(ranks, lane) : own_rank, [&](int rank) {
+                Block &block = block_of_rank(warp, rank);
+                check_loads_are_fenced(block, target.of(warp, lane), bytes);
+                issue({&block.shared[target.of(warp, lane)], copy.source, bytes, bytes},
+                      mbarrier_at(warp, in_rank(barrier.of(warp, lane), rank)).copies);
             });
         });
     };
@@ -252,6 +273,9 @@ static Action decode_copy_wait(Decoder &d) {
 }
 
 Action decode_memory(Decoder &d) {
+    if (d.is("fence") && d.has("proxy")) {
+        return [](Warp &warp, Mask) { warp.proxy_fences++; };
+    }
     // Hints, and orderings that one thread of execution keeps anyway.
     for (const char *idle :
          {"prefetch", "createpolicy", "fence", "membar", "griddepcontrol", "setmaxnreg"}) {

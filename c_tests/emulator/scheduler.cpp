@@ -1,7 +1,8 @@
 // Runs a launch, one cluster at a time. In most kernels that is one block.
 //
-// A warp runs for as long as it can, and the order of the warps turns round from block to block.
-// So a missing barrier is likely to show. Diverged lanes go on from the lowest instruction.
+// A warp runs for as long as it can, and the order of the warps turns round from cluster to
+// cluster. So a missing barrier is likely to show. Diverged lanes go on from the lowest
+// instruction.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -137,6 +138,7 @@ static void run_cluster(const Kernel &kernel, std::vector<Block> &blocks, std::v
                         bool backwards) {
     for (Block &block : blocks) {
         poison(block.shared.data(), block.shared.size());
+        block.shared_loads.assign(block.shared.size() / BULK_UNIT + 1, {});
         block.mbarriers.clear();
         block.live_warps = warps.size() / blocks.size();
     }

@@ -57,17 +57,6 @@ SECTION(rows_alone_and_in_batches) {
     }
 }
 
-/* Every `stride`th row has the bits that it has alone, and those are close to f64. */
-static void check_batch_against_rows(const Layer *layer, const float *x, int S, int stride) {
-    AUTO_FREE float *together = run_entry(&ENTRIES[PIPE_GEMM], layer, x, S);
-    for (int s = 0; s < S; s += stride) {
-        AUTO_FREE float *alone = run_entry(&ENTRIES[PIPE_GEMM], layer, x + s * layer->inputs, 1);
-        AUTO_FREE double *want = reference_layer(layer, x + s * layer->inputs, 1);
-        check_same_bits(together + s * layer->outputs, alone, 1, layer->outputs);
-        check_close(alone, want, 1, layer->outputs, GEMM_TOLERANCE);
-    }
-}
-
 /* On an H100 these take tiles of fewer rows or tokens, to fill their last wave. */
 SECTION(smaller_tiles) {
     static const struct {

@@ -198,6 +198,34 @@ SECTION(short_lists_in_their_own_columns) {
     }
 }
 
+/* Hopper picks the codes for a tile of short lists out of shared memory, and gathers those of any
+ * other. Tiles of both kinds follow each other here, whole or split, in pairs of blocks or alone.
+ */
+SECTION(short_and_long_lists_in_neighbouring_tiles) {
+    enum { TILE_TOKENS = 64, S = 3 * TILE_TOKENS + 3, STRIDE = 5 };
+    static const struct {
+        int I;
+        int O;
+    } SHAPES[] = {{330, 760}, {4200, 130}, {700, 570}, {1100, 9000}};
+    bool small = quick_run() || on_cpu_backend();
+    for (int c = 0; c < (small ? 3 : COUNT_OF(SHAPES) * COUNT_OF(ROW_SCALED)); c++) {
+        int I = SHAPES[c % COUNT_OF(SHAPES)].I, O = SHAPES[c % COUNT_OF(SHAPES)].O;
+        FormatId format = ROW_SCALED[c % COUNT_OF(ROW_SCALED)];
+        SCOPED(free_layer) Layer layer = random_layer(GEMM, format, I, O);
+        AUTO_FREE float *x = random_floats(S * I);
+        for (int s = 0; s < S; s++) {
+            int count = s == TILE_TOKENS + 7 ? 6 : s / 8 % 3 == 1 ? 0 : random_below(5);
+            /* Some rows have theirs in a few columns, which they share. */
+            int span = s % 3 ? I : 6;
+            for (int i = 0; i < count; i++) {
+                x[s * I + I - 1 - random_below(span)] = i % 2 ? 1e4f : -3e5f;
+            }
+        }
+        describe_case("%s, %d to %d", FORMATS[format].name, I, O);
+        check_batch_against_rows(&layer, x, S, STRIDE);
+    }
+}
+
 /* Codes meet outliers before their row's scale does, and must neither overflow nor vanish. */
 SECTION(outliers_at_the_ends_of_the_range) {
     enum { I = 4096 };

@@ -155,15 +155,28 @@ float *run_entry(const Entry *entry, const Layer *layer, const float *x, int S) 
     return y;
 }
 
+static void compare_rows_alone(const Entry *batched, const Entry *single, const Layer *layer,
+                               const float *x, int S, int stride, bool with_reference) {
+    AUTO_FREE float *together = run_entry(batched, layer, x, S);
+    for (int s = S - 1; s >= 0; s -= stride) {
+        AUTO_FREE float *alone = run_entry(single, layer, x + s * layer->inputs, 1);
+        describe_call("%s %s, row %d of %d", batched->name, layer->matrices[GATE].format->name, s,
+                      S);
+        check_same_bits(together + s * layer->outputs, alone, 1, layer->outputs);
+        if (with_reference) {
+            AUTO_FREE double *want = reference_layer(layer, x + s * layer->inputs, 1);
+            check_close(alone, want, 1, layer->outputs, GEMM_TOLERANCE);
+        }
+    }
+}
+
 void check_rows_alone(const Entry *entry, const Layer *layer, int S, int stride) {
     AUTO_FREE float *x = random_floats(S * layer->inputs);
-    AUTO_FREE float *together = run_entry(entry, layer, x, S);
-    for (int s = S - 1; s >= 0; s -= stride) {
-        AUTO_FREE float *alone =
-            run_entry(host_entry(layer->kind), layer, x + s * layer->inputs, 1);
-        describe_call("%s %s, row %d of %d", entry->name, layer->matrices[GATE].format->name, s, S);
-        check_same_bits(together + s * layer->outputs, alone, 1, layer->outputs);
-    }
+    compare_rows_alone(entry, host_entry(layer->kind), layer, x, S, stride, false);
+}
+
+void check_batch_against_rows(const Layer *layer, const float *x, int S, int stride) {
+    compare_rows_alone(&ENTRIES[PIPE_GEMM], &ENTRIES[PIPE_GEMM], layer, x, S, stride, true);
 }
 
 Workload workload_of(Layer layer, float *x, int pool_rows) {

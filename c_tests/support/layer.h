@@ -68,6 +68,8 @@ float *run_entry(const Entry *entry, const Layer *layer, const float *x, int S);
 
 /* Checks that each `stride`th row of a batch has the bits that it has in a call of its own. */
 void check_rows_alone(const Entry *entry, const Layer *layer, int S, int stride);
+/* The same for given rows of a GEMM on the device, which must also be close to f64. */
+void check_batch_against_rows(const Layer *layer, const float *x, int S, int stride);
 
 /* A layer, a pool of input rows and their reference. Batches of any size cycle through the pool,
  * each from another row, so that results left over from an earlier call are wrong. */

@@ -17,3 +17,10 @@ template <class T>
 DEVICE T* held_in_register(T* shared) {
     return static_cast<T*>(__cvta_shared_to_generic(uniform(shared_address(shared))));
 }
+
+// A pointer that is worked out once, and not again as a part of each address that it leads to.
+template <class T>
+DEVICE T* opaque(T* pointer) {
+    asm("" : "+l"(pointer));
+    return pointer;
+}

@@ -89,10 +89,9 @@ class Barrier {
     uint64_t state_;
 };
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-DEVICE void publish_to_async_units() {
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+// Puts this thread's accesses to shared memory before later ones of the copy engine and the tensor
+// cores. A load needs that too: it can lag behind a barrier for long enough to meet the next copy.
+DEVICE void fence_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // True in one lane of a whole warp. Unlike a test of the lane, it leaves operands uniform.
 DEVICE bool elect_lane() {

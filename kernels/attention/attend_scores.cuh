@@ -81,7 +81,7 @@ class Scorer {
         if constexpr (kSharedQueries) {
             share(key_queries_, shared().keys);
             share(value_queries_, shared().values);
-            publish_to_async_units();
+            fence_async_units();
         }
     }
 

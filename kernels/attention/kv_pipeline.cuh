@@ -99,7 +99,7 @@ class KvPipeline {
             await_oldest();
             prepare(stages_[ready_], token);
             if constexpr (kOnWgmma) {
-                publish_to_async_units();
+                fence_async_units();
             }
         }
         if (!lags_ || token == first_token) {

@@ -41,7 +41,7 @@ class alignas(WGMMA_ATOM_BYTES) WeightPanel {
                 });
             }
         });
-        publish_to_async_units();
+        fence_async_units();
         __syncthreads();
     }
 

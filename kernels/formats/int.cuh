@@ -13,6 +13,20 @@ DEVICE uint32_t top_aligned(uint32_t word, uint32_t bits, uint32_t field) {
     return (word << (8 - bits * (field + 1))) & top_bits(bits);
 }
 
+// The same for the field that holds a column, in offset binary.
+DEVICE uint32_t to_offset_bytes(uint32_t word, uint32_t bits, uint32_t col) {
+    const uint32_t to_top = ~col / 8 & (8 - bits);
+    return mask_and_flip(word << to_top, top_bits(bits), kByteSigns);
+}
+
+// One such byte's signed value over 2^`shift`. It goes into a float's mantissa, since I2F runs at a
+// quarter rate.
+DEVICE float offset_byte_value(uint32_t bytes, uint32_t place, uint32_t shift) {
+    const uint32_t exponent = (127 + 23 - shift) << 23;
+    const uint32_t offset = __byte_perm(bytes, exponent, 0x7640 + place);
+    return __uint_as_float(offset) - __uint_as_float(exponent | 0x80);
+}
+
 // Reads single weights. `Sizes` gives the bits of a code, and where a column's scale is.
 template <class Sizes>
 struct IntegerWeights {
@@ -51,16 +65,10 @@ struct IntegerWeights {
         pair[1] = {words.y, load_global(scales + Sizes::kRowScales)};
     }
 
-    // Converts by placing the offset byte in a float's mantissa, since I2F runs at a quarter rate.
-    // The exponent undoes the top alignment.
     static DEVICE float dequant(const Matrix& matrix, Raw raw, uint32_t, uint32_t col,
                                 uint32_t place) {
         const uint32_t bits = Sizes::bits(matrix.layout);
-        const uint32_t to_top = ~col / 8 & (8 - bits);
-        const uint32_t bytes = mask_and_flip(raw.word << to_top, top_bits(bits), kByteSigns);
-        const uint32_t exponent = (127 + 23 - 8 + bits) << 23;
-        const uint32_t offset = __byte_perm(bytes, exponent, 0x7640 + place);
-        return (__uint_as_float(offset) - __uint_as_float(exponent | 0x80)) * raw.scale;
+        return offset_byte_value(to_offset_bytes(raw.word, bits, col), place, 8 - bits) * raw.scale;
     }
 };
 
@@ -96,6 +104,28 @@ struct IntegerFormat : TiledFormat<C>, IntegerWeights<IntegerFormat<C, ScaledSte
         const uint32_t position = (col * 8 & 24) | (col / 8 & (8 - kBits));
         const int code = static_cast<int>(word * (1u << (32 - kBits) >> position)) >> (32 - kBits);
         return __int_as_float(__float_as_int(kBias) + code) - kBias;
+    }
+
+    // The bytes from a row tile's codes to the two words that hold a column of a quad's rows. The
+    // quad only flips bits of that.
+    static DEVICE uint32_t pair_offset(uint32_t quad, uint32_t col) {
+        const uint32_t place = lane_place(quad, col % 16 / 4);
+        const uint32_t word = word_position(kBits, place, col % TILE_COLS / 16 * 2 % kBits);
+        return col / TILE_COLS * tile_bytes(kBits) + word * sizeof(uint32_t);
+    }
+
+    // That column's four codes in two such pairs, top aligned and in offset binary.
+    static DEVICE uint32_t offset_bytes(uint2 first, uint2 second, uint32_t col) {
+        const uint32_t both = 0x40 + 0x11 * (col % 4);
+        const uint32_t bytes = __byte_perm(__byte_perm(first.x, first.y, both),
+                                           __byte_perm(second.x, second.y, both), 0x5410);
+        return to_offset_bytes(bytes, kBits, col);
+    }
+
+    // One of those as `code` gives it.
+    template <int Shift>
+    static DEVICE float byte_code(uint32_t bytes, uint32_t place) {
+        return offset_byte_value(bytes, place, 8 - kBits + Shift);
     }
 
     // The codes of four aligned rows. Their two pairs lie side by side, and one load for both

@@ -9,6 +9,12 @@
 
 constexpr int kLaneOutputs = 4;
 
+// A lane's `i`th token in its block.
+DEVICE uint32_t lane_token(int i) { return i / 2 * GROUP_TOKENS + 2 * quad_lane() + i % 2; }
+
+// Those of a lane's two rows.
+using RowScalePair = WeightScale[2];
+
 // The grouped scales of a tile for a lane's two rows.
 template <class Format>
 using RowFactors = typename Tile<Format, 2>::Factors;

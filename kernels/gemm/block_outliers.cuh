@@ -8,6 +8,7 @@
 #pragma once
 
 #include "arch/opaque.cuh"
+#include "gemm/accumulator.cuh"
 #include "gemm/outliers.cuh"
 #include "gemm/scheduler.cuh"
 
@@ -29,9 +30,7 @@ class BlockOutliers {
           room_(p.splits == 1 ? *room
                               : as<Room>(p.partials + p.blocks * Tokens * kPairs * 2)[work.tile]) {}
 
-    // The tile's tokens are shared among `warps` of each split. Where those are too few to hide
-    // each other's trips to memory, `Pipelined` starts a token's while the one before is summed.
-    template <bool Pipelined = false>
+    // The tile's tokens are shared among `warps` of each split.
     DEVICE void gather(uint32_t warp, uint32_t warps) const {
         const uint32_t own_lane = late_lane_id();
         const auto token = [&](uint32_t lane) {
@@ -55,7 +54,7 @@ class BlockOutliers {
         const Column scales = summer.fetch_row_scales();
 #pragma unroll 1
         for (uint32_t first = 0; lanes != 0; lanes = __ballot_sync(kAllLanes, first < count)) {
-            sum_rounds<Pipelined>(summer, own, lanes, [&](uint32_t lane, const Column& sums) {
+            sum_rounds(summer, own, lanes, [&](uint32_t lane, const Column& sums) {
                 float2* pairs = room_[token(lane)] + own_lane;
                 store(pairs, Summer::add_round(first > 0 ? load(pairs) : Column{}, sums, scales));
             });
@@ -66,10 +65,17 @@ class BlockOutliers {
         }
     }
 
-    // For a lane's two rows of the block's `index`th row tile.
-    DEVICE float2 of(uint32_t token, uint32_t index) const {
-        return room_[token][index * kTilePairs + quad_id()];
+    // Calls `use` with the number of each of a lane's tokens, and its sums for the lane's two rows
+    // of the block's `index`th row tile.
+    template <int Groups, class Use>
+    DEVICE void each_sum(uint32_t index, const RowScalePair&, Use use) const {
+#pragma unroll
+        for (int i = 0; i < 2 * Groups; ++i) {
+            use(i, room_[lane_token(i)][index * kTilePairs + quad_id()]);
+        }
     }
+
+    DEVICE Room& room() const { return room_; }
 
   private:
     static DEVICE uint32_t first_of(uint32_t lanes) { return __ffs(lanes) - 1; }
@@ -92,41 +98,15 @@ class BlockOutliers {
         return __ballot_sync(kAllLanes, differs);
     }
 
-    // Calls `use` with each of `lanes` and the sums of its `own` round. In the pipeline each has a
-    // gather to itself, until all that remain have the same columns.
-    template <bool Pipelined, class Use>
+    // Calls `use` with each of `lanes` and the sums of its `own` round.
+    template <class Use>
     static DEVICE void sum_rounds(const Summer& summer, const OutlierRound& own, uint32_t lanes,
                                   Use use) {
-        const auto sum_first_lane = [&](auto weights_of) {
-            const uint32_t lane = first_of(lanes);
-            Column sums;
-#pragma unroll
-            for (int place = 0; place < OUTLIER_ROUND; ++place) {
-                sums.add(weights_of(place), __shfl_sync(kAllLanes, own.of[place].value, lane));
-            }
-            use(lane, sums);
-            lanes &= lanes - 1;
-        };
-        OutlierRound round = cols_of_lane(own, first_of(lanes));
-        typename Summer::Fetched fetched[OUTLIER_ROUND];
-        if constexpr (Pipelined) {
+#pragma unroll 1
+        do {
+            const OutlierRound round = cols_of_lane(own, first_of(lanes));
+            typename Summer::Fetched fetched[OUTLIER_ROUND];
             summer.fetch(fetched, round);
-#pragma unroll 1
-            while (lanes & lanes_that_differ(own, round)) {
-                const OutlierRound next = cols_of_lane(own, first_of(lanes & (lanes - 1)));
-                sum_first_lane([&](int place) {
-                    const Column weights = summer.dequant(fetched[place], round.of[place].col);
-                    fetched[place] = summer.fetch(next.of[place].col);
-                    return weights;
-                });
-                round = next;
-            }
-        }
-#pragma unroll 1
-        for (;; round = cols_of_lane(own, first_of(lanes))) {
-            if constexpr (!Pipelined) {
-                summer.fetch(fetched, round);
-            }
             Column weights[OUTLIER_ROUND];
 #pragma unroll
             for (int place = 0; place < OUTLIER_ROUND; ++place) {
@@ -136,13 +116,17 @@ class BlockOutliers {
             lanes ^= later;
 #pragma unroll 1
             do {
-                sum_first_lane([&](int place) { return weights[place]; });
+                const uint32_t lane = first_of(lanes);
+                Column sums;
+#pragma unroll
+                for (int place = 0; place < OUTLIER_ROUND; ++place) {
+                    sums.add(weights[place], __shfl_sync(kAllLanes, own.of[place].value, lane));
+                }
+                use(lane, sums);
+                lanes &= lanes - 1;
             } while (lanes != 0);
             lanes = later;
-            if (Pipelined || lanes == 0) {
-                return;
-            }
-        }
+        } while (lanes != 0);
     }
 
     static DEVICE Column load(const float2* pairs) {

@@ -1,7 +1,7 @@
 // The epilogue of the tiled GEMMs: the split-K reduction, scaling, outliers, and the stores.
 //
 // With split-K, each block leaves its sums in global memory, and whichever finishes last adds them
-// in the order of the splits. No block ever waits for another.
+// in the order of the splits. No split ever waits for another.
 #pragma once
 
 #include "gemm/accumulator.cuh"
@@ -42,9 +42,9 @@ class Epilogue {
     }
 
     // If any token of the tile has outliers, every warp calls `gather`, while it holds few
-    // registers.
-    template <class Sums, int Groups, class Gather>
-    DEVICE void finish(const Sums (&sums)[Groups], const Outliers& outliers, Gather gather) const {
+    // registers. `outliers` has the `each_sum` of `Outliers`.
+    template <class Sums, int Groups, class Gathered, class Gather>
+    DEVICE void finish(const Sums (&sums)[Groups], const Gathered& outliers, Gather gather) const {
         const bool present = index_ < work_.row_tiles(p_);
         float totals[Groups][kLaneOutputs] = {};
         if (p_.splits == 1) {
@@ -64,21 +64,21 @@ class Epilogue {
         if (!present || (p_.splits > 1 && !add_splits<Sums>(totals))) {
             return;
         }
+        const RowScalePair scales = {scales_.x, scales_.y};
         float2 outputs[2 * Groups];
 #pragma unroll
         for (int i = 0; i < 2 * Groups; ++i) {
             outputs[i] = {
-                result<OperandFactor>(p_.unit, totals[i / 2][i % 2], scales_.x, amax(i)),
-                result<OperandFactor>(p_.unit, totals[i / 2][2 + i % 2], scales_.y, amax(i))};
+                result<OperandFactor>(p_.unit, totals[i / 2][i % 2], scales[0], amax(i)),
+                result<OperandFactor>(p_.unit, totals[i / 2][2 + i % 2], scales[1], amax(i))};
         }
         if (any_outliers) {
-#pragma unroll
-            for (int i = 0; i < 2 * Groups; ++i) {
-                const float2 sum = outliers.of(token(i), index_);
+            outliers.template each_sum<Groups>(index_, scales, [&](int i, float2 sum) {
                 const bool listed = has_outliers(amax(i));
-                outputs[i].x = listed ? __fadd_rn(outputs[i].x, sum.x) : outputs[i].x;
-                outputs[i].y = listed ? __fadd_rn(outputs[i].y, sum.y) : outputs[i].y;
-            }
+                float2& pair = outputs[i];
+                pair.x = listed ? with_outliers(pair.x, sum.x, scales[0]) : pair.x;
+                pair.y = listed ? with_outliers(pair.y, sum.y, scales[1]) : pair.y;
+            });
         }
         store(outputs);
     }
@@ -89,11 +89,10 @@ class Epilogue {
     DEVICE uint32_t row_tile() const { return work_.first_row_tile(p_) + index_; }
     DEVICE uint32_t meeting() const { return work_.tile * RowTiles + index_; }
 
-    // A lane's `i`th token, and its amax. For a whole warp.
-    static DEVICE uint32_t token(int i) { return i / 2 * GROUP_TOKENS + 2 * quad_lane() + i % 2; }
+    // Of a lane's `i`th token. For a whole warp.
     DEVICE float amax(int i) const {
         const float2 pair = amaxes_[i / 2 * GROUP_TOKENS / (2 * kLanes)];
-        return __shfl_sync(kAllLanes, i % 2 ? pair.y : pair.x, token(i) / 2 % kLanes);
+        return __shfl_sync(kAllLanes, i % 2 ? pair.y : pair.x, lane_token(i) / 2 % kLanes);
     }
 
     DEVICE bool has_any_outliers() const {
@@ -150,8 +149,8 @@ class Epilogue {
     template <int Count>
     DEVICE void store(const float2 (&outputs)[Count]) const {
         const uint32_t row = row_tile() * TILE_ROWS + 2 * quad_id();
-        float* first = work_.output(p_, token(0), row);
-        const int tokens_left = row < p_.layout.rows ? work_.tokens - token(0) : 0;
+        float* first = work_.output(p_, lane_token(0), row);
+        const int tokens_left = row < p_.layout.rows ? work_.tokens - lane_token(0) : 0;
         const auto each_token = [&](auto use) {
 #pragma unroll
             for (int i = 0; i < Count; ++i) {

@@ -13,15 +13,15 @@
 // the two blocks of a cluster may be paired: they take neighbouring rows for the same tokens, and
 // each multicasts half of the activations to both.
 //
-// Outliers need a gather of weights, whose sums wait in scratch for the epilogue. With a scale per
-// row, the producer's two spare warps make it during the main loop. Sums in f32 leave them
-// neither the registers nor the issue slots, so there the other warpgroups make it afterwards.
+// Outliers need a gather of weights, which the multiplying warps make after the main loop. Where
+// that loop's sums are integers, the producer's two spare warps save them that for short lists.
 #pragma once
 
 #include "arch/named_barrier.cuh"
 #include "arch/opaque.cuh"
 #include "arch/sm90.cuh"
 #include "gemm/epilogue.cuh"
+#include "gemm/sm90_outlier_picker.cuh"
 #include "gemm/sm90_stage.cuh"
 
 template <class Format, class Loop>
@@ -31,21 +31,24 @@ struct GemmSm90 {
     static constexpr int kMostStages = 12;
     static constexpr int kRingBytes = WGMMA_SHARED_BYTES - WGMMA_ATOM_BYTES - Loop::kSharedBytes;
     static constexpr int kProducers = 2 + (Block::kScaleBytes > 0) + (Block::kSumsBytes > 0);
-    static constexpr bool kConsumersGather = Loop::Sums::kFloats;
-    static constexpr int kSpareWarps = 4 - kProducers;
-    static constexpr int kProducerRegisters = kConsumersGather ? 32 : 80;
-    static constexpr int kConsumerRegisters = kConsumersGather ? 160 : 144;
+    // Sums in f32 leave no registers for pickers.
+    static constexpr bool kPicks = !Loop::Sums::kFloats;
+    static constexpr int kProducerRegisters = kPicks ? 56 : 32;
+    static constexpr int kConsumerRegisters = kPicks ? 152 : 160;
     using TileEnd = Epilogue<Format, WGMMA_WARPS, kGroups, Format::kOperandFactor,
                              MAX_SEGMENTS / SPLIT_SEGMENTS>;
     using Outliers = typename TileEnd::Outliers;
+    using Picked = PickedOutliers<Format, Block>;
+    static constexpr int kPickers = kPicks ? Picked::kWarps : 0;
+    static_assert(kProducers + kPickers <= WARPGROUP_WARPS);
 
     struct Barriers {
         Barrier filled[kMostStages];
         Barrier drained[kMostStages];
         // In a pair: the other block has drained this stage.
         Barrier peer_drained[kMostStages];
-        // Like `filled` and `drained`, for a tile's outliers.
-        Barrier gathered;
+        // Like `filled` and `drained`, for a tile's picked outliers.
+        Barrier picked;
         Barrier taken;
     };
 
@@ -67,6 +70,13 @@ struct GemmSm90 {
                 index = 0;
                 parity ^= 1;
             }
+        }
+
+        // For a warp that has read the stage.
+        DEVICE void release() {
+            fence_async_units();
+            drained().arrive();
+            advance();
         }
     };
 
@@ -148,8 +158,7 @@ struct GemmSm90 {
             }
             ring.filled().wait(ring.parity);
             loop.template multiply<Groups>({p, work, ring.base(), stage, warp}, sums);
-            ring.drained().arrive();
-            ring.advance();
+            ring.release();
         }
         loop.template finish<Groups>(sums);
     }
@@ -168,6 +177,35 @@ struct GemmSm90 {
         return {p, work, as<typename Outliers::Room>(p.partials) + blockIdx.x};
     }
 
+    static DEVICE typename Picked::Lists& picked_lists() {
+        __shared__ typename Picked::Lists lists;
+        return lists;
+    }
+
+    // Picked codes take the place of the sums.
+    static DEVICE typename Picked::Room& picked_room(const Outliers& outliers) {
+        static_assert(sizeof(typename Picked::Room) <= sizeof(typename Outliers::Room));
+        return *as<typename Picked::Room>(&outliers.room());
+    }
+
+    // A tile's outliers, whichever way they have come.
+    struct TileOutliers {
+        Outliers gathered;
+
+        static DEVICE bool are_picked() { return kPicks && picked_lists().listed_in_either() != 0; }
+
+        template <int Groups, class Use>
+        DEVICE void each_sum(uint32_t index, const RowScalePair& scales, Use use) const {
+            if constexpr (kPicks) {
+                if (are_picked()) {
+                    return Picked::template each_sum<Groups>(picked_room(gathered), picked_lists(),
+                                                             index, scales, use);
+                }
+            }
+            gathered.template each_sum<Groups>(index, scales, use);
+        }
+    };
+
     // Computes a tile of `Least` to `Room` token groups. `parity` alternates from tile to tile.
     template <int Least, int Room>
     static DEVICE void compute(const GemmParams& p, const Work& work, Ring& ring, uint32_t warp,
@@ -179,17 +217,17 @@ struct GemmSm90 {
         } else {
             pass_stages(p, work, ring);
         }
-        if constexpr (!kConsumersGather) {
-            ring.barriers.gathered.wait(parity);
+        if constexpr (kPicks) {
+            ring.barriers.picked.wait(parity);
         }
-        epilogue.finish(sums, outliers(p, work), [&] {
-            if constexpr (kConsumersGather) {
+        epilogue.finish(sums, TileOutliers{outliers(p, work)}, [&] {
+            if (!TileOutliers::are_picked()) {
                 sync_threads(p.block_row_tiles * kLanes);
                 outliers(p, work).gather(warp, p.block_row_tiles);
                 sync_threads(p.block_row_tiles * kLanes);
             }
         });
-        if constexpr (!kConsumersGather) {
+        if constexpr (kPicks) {
             ring.barriers.taken.arrive();
         }
     }
@@ -205,13 +243,20 @@ struct GemmSm90 {
         }
     }
 
-    static DEVICE void gather_ahead(const GemmParams& p, Barriers& barriers, uint32_t gatherer) {
+    static DEVICE void pick_outliers(const GemmParams& p, Ring ring, uint32_t warp) {
         for (Tiles tiles = {p}; tiles.remain(); tiles.advance()) {
             const Work work = tiles.work();
-            barriers.taken.wait(tiles.parity ^ 1);
-            pdl_wait();
-            outliers(p, work).template gather<true>(gatherer, kSpareWarps);
-            barriers.gathered.arrive();
+            typename Picked::Picker picker(p, work, warp);
+            typename Picked::Room& room = picked_room(outliers(p, work));
+            ring.barriers.taken.wait(tiles.parity ^ 1);
+            picker.publish(picked_lists());
+            const uint32_t end = work.end_stage(p);
+            for (uint32_t stage = work.first_stage(p); stage < end; ++stage) {
+                ring.filled().wait(ring.parity);
+                picker.pick(room, ring.base(), stage);
+                ring.release();
+            }
+            ring.barriers.picked.arrive();
         }
     }
 
@@ -222,11 +267,11 @@ struct GemmSm90 {
         Format::load_tables(p.tables);
         if (threadIdx.x < kMostStages) {
             barriers.filled[threadIdx.x].init(kProducers);
-            barriers.drained[threadIdx.x].init(p.block_row_tiles * kLanes);
+            barriers.drained[threadIdx.x].init((p.block_row_tiles + kPickers) * kLanes);
             barriers.peer_drained[threadIdx.x].init(1);
-            publish_to_async_units();
+            fence_async_units();
         } else if (threadIdx.x == kMostStages) {
-            barriers.gathered.init(kSpareWarps * kLanes);
+            barriers.picked.init(Picked::kWarps * kLanes);
             barriers.taken.init(p.block_row_tiles * kLanes);
         }
         __syncthreads();
@@ -251,8 +296,8 @@ struct GemmSm90 {
                 produce<false, Block::scales>(p, ring, p.read_once);
             } else if constexpr (Block::kSumsBytes > 0) {
                 produce<true, Block::sums>(p, ring, false);
-            } else if constexpr (!kConsumersGather) {
-                gather_ahead(p, barriers, warp - WGMMA_WARPS - kProducers);
+            } else if constexpr (kPicks) {
+                pick_outliers(p, ring, warp - WGMMA_WARPS - kProducers);
             }
         }
     }

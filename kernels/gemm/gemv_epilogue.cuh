@@ -99,7 +99,7 @@ class GemvEpilogue {
                                                          {at.row_tile}, lane_row());
                 const Outlier* list = outlier_list(p, work.first_slot + token(pair));
                 const float sum = summer.sum_list(list, start.count, start.round, row_scale(at));
-                values[pair] = __fadd_rn(values[pair], sum);
+                values[pair] = with_outliers(values[pair], sum, row_scale(at));
             }
             *work.output(p, token(pair), row) = values[pair];
         }
@@ -132,7 +132,7 @@ class GemvEpilogue {
     static DEVICE uint32_t token(int pair) { return 2 * pair + holds_second(); }
 
     // For the first warp of a row tile.
-    static DEVICE float row_scale(const GemvPlace& at) {
+    static DEVICE WeightScale row_scale(const GemvPlace& at) {
         return kGrouped<Format> ? 1.0f : parked().scales[at.warp][lane_row()];
     }
 
@@ -160,12 +160,13 @@ class GemvEpilogue {
         const auto round_sums = parked().round_sums + at.warp * kWarpRounds;
         const Summer summer({p.layout, work.weights, p.tables},
                             {min(at.row_tile, row_tiles(p.layout) - 1)}, first_row);
+        const WeightScale scale = at.segment == 0 ? row_scale(at) : 1.0f;
         pdl_wait();
 #pragma unroll 1
         for (uint32_t listed = 0; listed < work.tokens; ++listed) {
             const uint32_t count = parked().lists[listed].count;
             const Outlier* list = outlier_list(p, work.first_slot + listed);
-            float total = -0.0f;
+            float total = 0.0f;
 #pragma unroll 1
             for (uint32_t first = 0; first < count; first += at_once) {
                 typename Summer::Column sums;
@@ -179,13 +180,14 @@ class GemvEpilogue {
                 const uint32_t summed = at.segment == 0 ? min(count - first, at_once) : 0;
 #pragma unroll kWarpRounds
                 for (uint32_t i = 0; i < ceil_div(summed, OUTLIER_ROUND); ++i) {
-                    total = Summer::add_round(total, round_sums[i][lane_row()], row_scale(at));
+                    total = Summer::add_round(total, round_sums[i][lane_row()], scale);
                 }
             }
 #pragma unroll
             for (int pair = 0; pair < Pairs; ++pair) {
-                values[pair] =
-                    token(pair) == listed ? __fadd_rn(values[pair], total) : values[pair];
+                if (token(pair) == listed && count > 0) {
+                    values[pair] = with_outliers(values[pair], total, scale);
+                }
             }
         }
     }

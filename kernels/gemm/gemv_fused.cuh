@@ -210,7 +210,7 @@ class FusedGemv {
             const float amax = parked().amax;
             float value = result<Format::kOperandFactor>(p.unit, sum, scale_, amax);
             if (has_outliers(amax)) {
-                value = __fadd_rn(value, parked().outliers[rank()]);
+                value = with_outliers(value, parked().outliers[rank()], scale_);
             }
             value = __fadd_rn(value, bias_);
             if (p.gated || p.gates != nullptr) {

@@ -32,7 +32,7 @@ class GemvRing {
             for (uint32_t slot = 0; slot < RING_MAX_SLOTS; ++slot) {
                 barrier(slot).init(1);
             }
-            publish_to_async_units();
+            fence_async_units();
         }
         if (threadIdx.x < kZeroBytes / sizeof(uint4)) {
             as<uint4>(zeros())[threadIdx.x] = {};
@@ -66,6 +66,7 @@ class GemvRing {
             for (uint32_t tile = unit.first; tile < unit.end; tile += kTiles) {
                 barrier(slot).wait(parity);
                 add_round(sums, unit, tile, slot);
+                fence_async_units();
                 __syncwarp();
                 request(slot);
                 if (++slot == share_.p.ring_slots) {

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "formats/format.cuh"
+#include "gemm/partial_sums.cuh"
 
 struct alignas(sizeof(uint4)) OutlierRound {
     Outlier of[OUTLIER_ROUND];
@@ -23,11 +24,12 @@ struct alignas(sizeof(uint4)) OutlierRound {
 template <class Format, int Tiles, int Rows>
 class OutlierSummer {
     static constexpr int kCount = Tiles * Rows;
-    // Without their scale, codes are made so much smaller, and a round's sum cannot overflow.
-    static constexpr int kHeadroomBits = Format::kBits + 1;
     static_assert(OUTLIER_ROUND <= 4);
 
   public:
+    // Without their scale, codes are made so much smaller, and a round's sum cannot overflow.
+    static constexpr int kHeadroomBits = Format::kBits + 1;
+
     // A column's weights, as they are loaded.
     struct Fetched {
         typename Format::Raw of[kCount];
@@ -35,15 +37,7 @@ class OutlierSummer {
 
     // The same as floats, or sums.
     struct Column {
-        float of[kCount];
-
-        // Adding minus zero changes no bit.
-        DEVICE Column() {
-#pragma unroll
-            for (float& value : of) {
-                value = -0.0f;
-            }
-        }
+        float of[kCount] = {};
 
         // The zeros that fill a round must not meet an infinite weight, which a code never is.
         DEVICE void add(const Column& weights, float value) {
@@ -117,16 +111,11 @@ class OutlierSummer {
         return sums;
     }
 
-    // Only a format with a scale for each row reads `row_scale`. The smaller factor gives the
-    // headroom back, since it overflows only if the product does.
-    static DEVICE float add_round(float total, float sum, float row_scale) {
-        if constexpr (kGrouped<Format>) {
-            return __fadd_rn(total, sum);
-        }
-        const bool sum_is_smaller = fabsf(sum) < fabsf(row_scale);
-        const float smaller = sum_is_smaller ? sum : row_scale;
-        const float larger = sum_is_smaller ? row_scale : sum;
-        return fmaf(smaller * (1 << kHeadroomBits), larger, total);
+    // Only a format with a scale for each row reads `scale`. A total starts from plus zero, which
+    // hides the sign that a round's filling may give to a zero.
+    static DEVICE float add_round(float total, float sum, WeightScale scale) {
+        return kGrouped<Format> ? __fadd_rn(total, sum)
+                                : fmaf(sum, scale.moderate * (1 << kHeadroomBits), total);
     }
 
     static DEVICE Column add_round(Column totals, const Column& sums, const Column& row_scales) {
@@ -139,12 +128,12 @@ class OutlierSummer {
 
     // For a single row. `round` is the list's first.
     DEVICE float sum_list(const Outlier* list, uint32_t count, OutlierRound round,
-                          float row_scale) const {
+                          WeightScale scale) const {
         static_assert(kCount == 1);
-        float total = -0.0f;
+        float total = 0.0f;
 #pragma unroll 1
         for (uint32_t next = OUTLIER_ROUND;; next += OUTLIER_ROUND) {
-            total = add_round(total, sum_round(round).of[0], row_scale);
+            total = add_round(total, sum_round(round).of[0], scale);
             if (next >= count) {
                 return total;
             }

@@ -78,15 +78,30 @@ DEVICE float add_run_sums(float sum, const RunSums<Cols>& sums, const Offsets& o
     return sum;
 }
 
-// The amax comes late, since it may lie near either end of the f32 range. A row's scale that does
-// so too leaves a power of two for the very end.
+// A row's scale as two factors. One near either end of the f32 range leaves a power of two for the
+// very end, so that no product on the way overflows or vanishes. Grouped formats have a scale of 1.
+struct WeightScale {
+    float moderate;
+    float rest;
+
+    DEVICE WeightScale(float scale) {
+        constexpr float kExtreme = 0x1p90f;
+        constexpr float kShift = 0x1p40f;
+        const bool huge = fabsf(scale) > kExtreme;
+        const bool tiny = fabsf(scale) < 1 / kExtreme;
+        moderate = scale * (huge ? 1 / kShift : tiny ? kShift : 1.0f);
+        rest = huge ? kShift : tiny ? 1 / kShift : 1.0f;
+    }
+};
+
+// The amax comes late, since it too may lie near either end of the range.
 template <int OperandFactor>
-DEVICE float result(float unit, float in_top_limbs, float row_scale, float amax) {
-    constexpr float kExtreme = 0x1p90f;
-    constexpr float kShift = 0x1p40f;
-    const bool huge = fabsf(row_scale) > kExtreme;
-    const bool tiny = fabsf(row_scale) < 1 / kExtreme;
-    const float moderate = row_scale * (huge ? 1 / kShift : tiny ? kShift : 1.0f);
-    const float product = in_top_limbs * (unit / OperandFactor) * moderate * fabsf(amax);
-    return __fmul_rn(product, huge ? kShift : tiny ? 1 / kShift : 1.0f);
+DEVICE float result(float unit, float in_top_limbs, WeightScale scale, float amax) {
+    const float product = in_top_limbs * (unit / OperandFactor) * scale.moderate;
+    return __fmul_rn(__fmul_rn(product, fabsf(amax)), scale.rest);
+}
+
+// `outliers` is the total of their rounds.
+DEVICE float with_outliers(float result, float outliers, WeightScale scale) {
+    return fmaf(outliers, scale.rest, result);
 }

@@ -61,7 +61,7 @@ DEVICE void multiply_wgmma(const RooflineParams& p) {
     for (int word = threadIdx.x; word < kWords; word += FLAT_THREADS) {
         planes[word] = noise(word);
     }
-    publish_to_async_units();
+    fence_async_units();
     __syncthreads();
     uint32_t a[4] = {noise(0), noise(1), noise(2), noise(3)};
     int sums[4 * kAtoms] = {};
