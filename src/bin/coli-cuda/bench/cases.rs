@@ -105,9 +105,16 @@ impl Scale {
     }
 
     fn outliers(self, columns: Outliers, rows: usize) -> Case {
-        let title = if columns == Outliers::Shared { "outliers" } else { "scattered outliers" };
         let operation = Operation::Matmul(self.spec(Q4, 16384, 6144), Some(columns));
-        Case::batch(Place::Resident, title, rows.min(self.max_rows), operation)
+        Case::batch(Place::Resident, columns.title(), rows.min(self.max_rows), operation)
+    }
+
+    /// A shorter row, where they take a larger share.
+    fn up_outliers(self, format: Format, columns: Option<Outliers>, rows: usize) -> Case {
+        let kind = columns.map_or("no outliers", Outliers::title);
+        let operation = Operation::Matmul(self.spec(format, 4096, 14336), columns);
+        let title = format!("up {format} {kind}");
+        Case::batch(Place::Resident, &title, rows.min(self.max_rows), operation)
     }
 
     fn expert_mlp(self, format: Format, rows: usize) -> Case {
@@ -254,6 +261,11 @@ impl Scale {
         for format in [Q4, G64, E8, Mxfp4, Fp8] {
             cases.extend([1, 16, 512].map(|rows| self.matmul(Resident, format, rows)));
         }
+        for format in [Q8, Q4, G64] {
+            for columns in [None, Some(Outliers::Shared), Some(Outliers::Scattered)] {
+                cases.extend([64, 512].map(|rows| self.up_outliers(format, columns, rows)));
+            }
+        }
         for format in Format::all(0).filter(|format| format.is_gguf()) {
             cases.extend([1, 16, 512].map(|rows| self.gguf(format, Projection::Up, rows)));
         }
@@ -324,6 +336,10 @@ pub enum Outliers {
 }
 
 impl Outliers {
+    fn title(self) -> &'static str {
+        if self == Self::Shared { "outliers" } else { "scattered outliers" }
+    }
+
     pub fn added_to(self, x: &[f32], cols: usize) -> Vec<f32> {
         let mut x = x.to_vec();
         for (row, values) in (0..).zip(x.chunks_mut(cols)) {
