@@ -8,6 +8,7 @@ mod measure;
 mod report;
 mod timing;
 mod weight_cache;
+mod work;
 
 use std::fs::File;
 use std::io::{Write, stderr, stdout};

@@ -6,8 +6,9 @@ use anyhow::Result;
 use coli_cuda::Roofline;
 use serde_json::{Value, json};
 
-use super::cases::{Case, Work};
+use super::cases::Case;
 use super::measure::Measurement;
+use super::work::Work;
 
 const NAME_WIDTH: usize = 38;
 
